@@ -61,7 +61,7 @@ class Descent(NamedTuple):
         return lax.fori_loop(0, steps, improve, start)
 
 
-def log_mode_density(a: Array, b: Array) -> Array:
+def _log_mode_density(a: Array, b: Array) -> Array:
     """The log density of z at 0: aᵃbᵇ / ((a + b)^(a+b)·B(a, b)), through Stirling's formula."""
     remainder = stirling_remainder(a + b) - stirling_remainder(a) - stirling_remainder(b)
     return jnp.log(a * b / (2 * math.pi * (a + b))) / 2 + remainder
@@ -73,7 +73,7 @@ def log_tail_and_slope(z: Array, df1: Array, df2: Array) -> tuple[Array, list[Ar
     a, b = jnp.where(right, df1, df2) / 2, jnp.where(right, df2, df1) / 2
     distance = jnp.where(right, z, -z)
     drop = Descent.at(jnp.zeros_like(distance), a, b).fall(distance)
-    log_density = log_mode_density(df1 / 2, df2 / 2) - drop
+    log_density = _log_mode_density(df1 / 2, df2 / 2) - drop
 
     descent = Descent.at(distance, a, b)
     depth, rule = _QUADRATURE[z.dtype.itemsize]

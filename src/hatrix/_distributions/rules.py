@@ -5,6 +5,7 @@ the kernel and its result is overwritten afterwards, so it adds exactly zero to 
 """
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -101,7 +102,7 @@ def exponentiated(kernel: Kernel) -> Kernel:
     return probability
 
 
-def differentiable(kernel: Kernel) -> Elementwise:
+def differentiable(kernel: Kernel, *, flatten: bool = True) -> Elementwise:
     """The value of an elementwise `kernel(*arguments) -> (value, slopes)`.
 
     `slopes` are the derivatives in the first few arguments, known from the density. The others
@@ -115,10 +116,21 @@ def differentiable(kernel: Kernel) -> Elementwise:
         result, slopes = kernel(*arguments)
         return result, lambda i: slopes[i] if i < len(slopes) else _partial(value, arguments, i)[1]
 
-    return _with_partials(flattened(value), linearize)
+    return _with_partials(flattened(value) if flatten else value, linearize)
 
 
-def inverse(log_tail: Elementwise, guess: Elementwise) -> Elementwise:
+def of_log(log_tail: Elementwise) -> Elementwise:
+    """`log_tail(x, ..., df)` at x = eᶻ, continued as p ∝ x^−df where x would overflow."""
+
+    def continued(z: Array, *parameters: Array) -> Array:
+        limit = 0.9 * math.log(jnp.finfo(z.dtype).max)
+        within = jnp.where(z > limit, limit, z)
+        return log_tail(jnp.exp(within), *parameters) - parameters[-1] * (z - within)
+
+    return continued
+
+
+def inverse(log_tail: Elementwise, guess: Elementwise, *, flatten: bool = True) -> Elementwise:
     """The z(log α, *parameters) that solves `log_tail(z, *parameters)` = log α.
 
     z is the log of the statistic. Newton's method is applied to log(−log p), which is close to
@@ -136,7 +148,9 @@ def inverse(log_tail: Elementwise, guess: Elementwise) -> Elementwise:
             high = jnp.where(log_p > log_alpha, high, z)
             miss = jnp.log(log_p / log_alpha)
             newton = z - miss * (log_p / slope)
-            middle = jnp.where(jnp.isinf(low), z - 1, jnp.minimum((low + high) / 2, z + 1))
+            middle = jnp.where(
+                jnp.isinf(low), z - 1, jnp.where(jnp.isinf(high), z + 1, (low + high) / 2)
+            )
             trusted = (newton >= low) & (newton <= high) & jnp.isfinite(newton)
             # A finished element stays put, so that no result depends on its neighbours.
             moved = jnp.where(steps_left > 0, jnp.where(trusted, newton, middle), z)
@@ -145,7 +159,7 @@ def inverse(log_tail: Elementwise, guess: Elementwise) -> Elementwise:
 
         start = guess(log_alpha, *parameters)
         zero = jnp.zeros_like(start)
-        state = (start, zero - jnp.inf, zero + jnp.inf, zero + 50)
+        state: tuple[Array, ...] = (start, zero - jnp.inf, zero + jnp.inf, zero + 50)
         return lax.while_loop(lambda state: jnp.any(state[-1] > 0), step, state)[0]
 
     def linearize(log_alpha: Array, *parameters: Array) -> tuple[Array, Callable[[int], Array]]:
@@ -153,5 +167,5 @@ def inverse(log_tail: Elementwise, guess: Elementwise) -> Elementwise:
         slope = _partial(log_tail, point, 0)[1]
         return point[0], lambda i: (-_partial(log_tail, point, i)[1] if i else 1) / slope
 
-    root = _with_partials(flattened(solve), linearize)
+    root = _with_partials(flattened(solve) if flatten else solve, linearize)
     return root

@@ -102,20 +102,13 @@ _log_tail = rules.differentiable(_kernel)
 _tail = rules.differentiable(rules.exponentiated(_kernel))
 
 
-def _log_tail_of_log(z: Array, df: Array) -> Array:
-    """log p at t = eᶻ, continued by the power law p ∝ t^−df where t would overflow."""
-    limit = 0.9 * math.log(jnp.finfo(z.dtype).max)
-    beyond = jnp.where(z > limit, z - limit, 0)
-    return _log_tail(jnp.exp(jnp.where(z > limit, limit, z)), df) - df * beyond
-
-
-def _guess(log_alpha: Array, df: Array) -> Array:
+def rough_log_critical(log_alpha: Array, df: Array) -> Array:
     """log t from the bound p ≤ xᵃ, lowered near α = 1, where t is proportional to 1 − α."""
     u = -2 * log_alpha / df
     return (u + jnp.log(df * -jnp.expm1(-u) * log_alpha / (log_alpha - 1))) / 2
 
 
-log_critical = rules.inverse(_log_tail_of_log, _guess)
+_log_critical = rules.inverse(rules.of_log(_log_tail), rough_log_critical)
 
 
 def _two_sided(t: ArrayLike, df: ArrayLike, *, log: bool) -> Array:
@@ -139,4 +132,4 @@ def t_critical(alpha: ArrayLike, df: ArrayLike) -> Array:
     """The t ≥ 0 whose two-sided tail is `alpha`."""
     alpha = rules.as_float(alpha)
     valid, (df,) = rules.degrees(alpha, df)
-    return rules.critical_value(lambda log_alpha: log_critical(log_alpha, df), alpha, valid)
+    return rules.critical_value(lambda log_alpha: _log_critical(log_alpha, df), alpha, valid)
