@@ -1,0 +1,43 @@
+"""Dtypes, tiles, threads and devices. This layer knows no statistics."""
+
+from hatrix._execution.boundary import (
+    Array,
+    ArrayLike,
+    as_arrays,
+    concrete,
+    is_traced,
+    namespace,
+    working_dtype,
+)
+from hatrix._execution.drivers import evaluate, execute, run
+from hatrix._execution.extras import import_extra
+from hatrix._execution.hardware import cores, on_cpu, require_memory, tile_bytes
+from hatrix._execution.operands import Operand, broadcast_batches, data
+from hatrix._execution.products import einsum, fused_sums
+from hatrix._execution.progress import progress_bar
+from hatrix._execution.transforms import transformable
+
+__all__ = [
+    "Array",
+    "ArrayLike",
+    "Operand",
+    "as_arrays",
+    "broadcast_batches",
+    "concrete",
+    "cores",
+    "data",
+    "einsum",
+    "evaluate",
+    "execute",
+    "fused_sums",
+    "import_extra",
+    "is_traced",
+    "namespace",
+    "on_cpu",
+    "progress_bar",
+    "require_memory",
+    "run",
+    "tile_bytes",
+    "transformable",
+    "working_dtype",
+]

@@ -1,0 +1,106 @@
+"""The dtype boundary: what users pass becomes NumPy or JAX arrays of one working precision.
+
+All-NumPy calls stay NumPy, uncast and uncopied, and are computed in their own precision whatever
+JAX's x64 flag says. One JAX array or tracer makes the whole call follow JAX's rules.
+"""
+
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+Array: TypeAlias = Any
+"""A `numpy.ndarray` or a `jax.Array`, whichever kind the caller passed."""
+
+ArrayLike: TypeAlias = Any
+"""Anything that holds real numbers: an array, nested lists, a data frame or one of its columns."""
+
+
+def is_traced(*trees: Any) -> bool:
+    """Whether any leaf belongs to a JAX transformation in progress."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+
+
+def namespace(*trees: Any) -> Any:
+    """`jax.numpy` if any leaf is a JAX array, and otherwise `numpy`."""
+    return jnp if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(trees)) else np
+
+
+def concrete(value: ArrayLike, name: str, remedy: str) -> np.ndarray:
+    """The values of something that Python must look at, which a traced array does not have."""
+    try:
+        return np.asarray(value)
+    except jax.errors.TracerArrayConversionError:
+        raise TypeError(f"{name} needs concrete values, but got traced ones. {remedy}") from None
+
+
+def as_arrays(**named: ArrayLike) -> list[Array]:
+    """Each argument as an array of real numbers or booleans. None stays None."""
+    return [None if value is None else _as_array(value, name) for name, value in named.items()]
+
+
+def working_dtype(*arrays: Array) -> np.dtype:
+    """The precision in which to compute with these arrays: float32 or float64."""
+    dtypes = [array.dtype for array in arrays if array is not None]
+    floats = [dtype for dtype in dtypes if jnp.issubdtype(dtype, jnp.floating)]
+    narrow = bool(floats) and all(dtype.itemsize <= 4 for dtype in floats)
+    if namespace(arrays) is jnp:
+        with jax.numpy_dtype_promotion("standard"):
+            promoted = jnp.result_type(*(a for a in arrays if _is_native(a)), float)
+        return np.dtype(np.float64 if promoted == np.float64 else np.float32)
+    wide_integers = any(dtype.kind in "iu" and dtype.itemsize > 2 for dtype in dtypes)
+    return np.dtype(np.float32 if narrow and not wide_integers else np.float64)
+
+
+def _is_native(array: Array) -> bool:
+    return array is not None and array.dtype.isnative and array.dtype.itemsize <= 8
+
+
+def _as_array(value: ArrayLike, name: str) -> Array:
+    if isinstance(value, jax.Array) or (isinstance(value, list | tuple) and _holds_jax(value)):
+        array: Array = value if isinstance(value, jax.Array) else jnp.asarray(value)
+    elif isinstance(value, np.ma.MaskedArray):
+        array = np.where(np.ma.getmaskarray(value), np.nan, np.asarray(value))
+    elif hasattr(value, "toarray"):
+        raise TypeError(f"{name} is a sparse matrix. Pass {name}.toarray().")
+    else:
+        try:
+            array = np.asarray(value)
+        except ValueError as error:
+            raise ValueError(
+                f"{name} is not rectangular. For models with different numbers of rows, "
+                "use hx.ols_groups."
+            ) from error
+    if array.dtype == object:
+        return _from_objects(array, name)
+    if array.dtype == bool or jnp.issubdtype(array.dtype, jnp.floating):
+        return array
+    if array.dtype.kind in "iu":
+        return array
+    remedy = {
+        "c": "Fit the real and imaginary parts separately.",
+        "M": "Convert dates to numbers, such as days since the first one.",
+        "m": "Divide durations by a unit, such as np.timedelta64(1, 's').",
+    }.get(array.dtype.kind, "Convert it to numbers, or use hx.lm for categories.")
+    raise TypeError(f"{name} must hold real numbers, but has dtype {array.dtype}. {remedy}")
+
+
+def _holds_jax(items: list | tuple) -> bool:
+    return any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(items))
+
+
+def _from_objects(array: np.ndarray, name: str) -> np.ndarray:
+    """Nullable columns arrive as objects, with None or pandas' NA for a missing value."""
+
+    def number(item: Any) -> float:
+        if item is None or type(item).__name__ == "NAType":
+            return np.nan
+        if isinstance(item, str | bytes) or not hasattr(item, "__float__"):
+            raise TypeError(
+                f"{name} must hold real numbers, but holds {item!r}. "
+                "Convert it to numbers, or use hx.lm for categories."
+            )
+        return float(item)
+
+    return np.fromiter(map(number, array.flat), np.float64, array.size).reshape(array.shape)

@@ -1,0 +1,153 @@
+"""The tile loop for arrays in host memory.
+
+Copying a whole array into JAX costs more than fitting it. So each thread copies one tile at a time
+into a small buffer of its own, which JAX reads in place. That copy also casts, broadcasts and
+pages in memory maps, and only the tile's shape is ever compiled.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from hatrix._execution.hardware import cores, on_cpu, require_memory
+from hatrix._execution.operands import Operand, pick
+from hatrix._execution.progress import progress_bar
+from hatrix._execution.threads import for_each
+from hatrix._execution.tiles import call_tile
+
+ALIGNMENT = 64  # bytes; JAX reads host memory without a copy only at this alignment
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    nbytes = math.prod(shape) * np.dtype(dtype).itemsize
+    if nbytes < 4096:
+        return np.empty(shape, dtype)
+    raw = np.empty(nbytes + ALIGNMENT, np.uint8)
+    skip = -raw.ctypes.data % ALIGNMENT
+    return raw[skip : skip + nbytes].view(dtype).reshape(shape)
+
+
+class _Spec(NamedTuple):
+    """One argument of a compiled tile, with its axes in the `order` in which they are stored."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    order: tuple[int, ...]
+
+
+class _Source:
+    """One leaf of an operand, read tile by tile."""
+
+    def __init__(self, leaf: Any, operand: Operand, batch: tuple[int, ...], size: int) -> None:
+        array = np.asarray(leaf)
+        own, core = array.shape[: operand.ndim], array.shape[operand.ndim :]
+        self.batch, self.array = batch, array
+        self.shared = math.prod(own) == 1
+        self.flat = self.shared or (
+            own == batch and (array.flags.c_contiguous or sum(n > 1 for n in own) == 1)
+        )
+        order = tuple(range(1 + len(core)))
+        if self.flat:
+            self.array = array = array.reshape(math.prod(own), *core)
+            if not array.flags.c_contiguous and all(array.strides):
+                # NumPy transposes slowly, so copy in memory order and leave the rest to XLA.
+                order = tuple(sorted(order, key=lambda axis: -abs(array.strides[axis])))
+        shape = (1 if self.shared else size, *core)
+        dtype = np.dtype(operand.dtype or array.dtype)
+        self.spec = _Spec(tuple(shape[axis] for axis in order), dtype, order)
+
+    def read(self, models: slice | np.ndarray, buffers: dict[int, np.ndarray]) -> np.ndarray:
+        shape, dtype, order = self.spec
+        if self.shared or self.flat:
+            part = self.array if self.shared else self.array[models]
+        else:
+            index = np.arange(models.start, models.stop) if isinstance(models, slice) else models
+            part = pick(self.array, index, self.batch, np)
+        part = part.transpose(order)
+        usable = part.shape == shape and part.dtype == dtype and part.flags.c_contiguous
+        if usable and (part.nbytes < 1 << 16 or part.ctypes.data % ALIGNMENT == 0):
+            return part
+        if id(self) not in buffers:
+            buffers[id(self)] = aligned_empty(shape, dtype)
+        buffer = buffers[id(self)]
+        before = (slice(None),) * order.index(0)
+        filled = part.shape[len(before)]
+        buffer[(*before, slice(filled))] = part
+        if filled < shape[len(before)]:
+            buffer[(*before, slice(filled, None))] = part[(*before, slice(1))]
+        return buffer
+
+
+@functools.lru_cache(maxsize=1024)
+def _compile(
+    function: Callable, tree: Any, specs: tuple[_Spec, ...], size: int, x64: bool, device: Any
+) -> Any:
+    def tile(*leaves: jax.Array) -> Any:
+        pairs = zip(leaves, specs, strict=True)
+        upright = [leaf.transpose(np.argsort(spec.order)) for leaf, spec in pairs]
+        return call_tile(function, jax.tree.unflatten(tree, upright), size)
+
+    where = jax.sharding.SingleDeviceSharding(device)
+    shapes = [jax.ShapeDtypeStruct(spec.shape, spec.dtype, sharding=where) for spec in specs]
+    with jax.enable_x64(x64):
+        return jax.jit(tile).lower(*shapes).compile()
+
+
+def map_chunks(
+    function: Callable,
+    operands: Sequence[Operand],
+    batch: tuple[int, ...],
+    limit: int,
+    only: np.ndarray | None = None,
+    results: Any = None,
+) -> Any:
+    """Apply a function to tiles of at most `limit` models. Results have one flat batch axis.
+
+    Given `only` and earlier `results`, recompute just those models, in place.
+    """
+    count = math.prod(batch) if only is None else len(only)
+    # Powers of two, so that a new batch size seldom compiles anything.
+    size = min(1 << limit.bit_length() - 1, 1 << max(count - 1, 0).bit_length())
+    sources = [
+        _Source(leaf, operand, batch, size)
+        for operand in operands
+        for leaf in jax.tree.leaves(operand.value)
+    ]
+    specs = tuple(source.spec for source in sources)
+    x64 = any(spec.dtype.itemsize == 8 for spec in specs)
+    tree = jax.tree.structure([operand.value for operand in operands])
+    compiled = _compile(function, tree, specs, size, x64, jax.local_devices()[0])
+
+    shapes, out_tree = jax.tree.flatten(compiled.out_info)
+    if results is None:
+        nbytes = count * sum(math.prod(a.shape[1:]) * a.dtype.itemsize for a in shapes)
+        require_memory(nbytes, f"The results for {count:,} models", "Work on slices of the batch.")
+        outputs = [aligned_empty((count, *a.shape[1:]), a.dtype) for a in shapes]
+    else:
+        outputs = jax.tree.leaves(results)
+
+    starts = range(0, count, size)
+    workers = min(len(starts), cores() if on_cpu() else 2)
+    buffers: list[dict[int, np.ndarray]] = [{} for _ in range(workers)]
+    shared = {i: s.read(slice(1), {}) for i, s in enumerate(sources) if s.shared}
+
+    def work(start: int, worker: int) -> None:
+        stop = min(start + size, count)
+        models = slice(start, stop) if only is None else only[start:stop]
+        tile = [
+            shared[i] if i in shared else source.read(models, buffers[worker])
+            for i, source in enumerate(sources)
+        ]
+        with jax.enable_x64(x64):
+            parts = jax.tree.leaves(compiled(*tile))
+        for output, part in zip(outputs, parts, strict=True):
+            output[models] = np.asarray(part)[: stop - start]
+        advance(stop - start)
+
+    with progress_bar(count, "models") as advance:
+        for_each(work, starts, workers)
+    return jax.tree.unflatten(out_tree, outputs)

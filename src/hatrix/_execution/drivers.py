@@ -1,0 +1,123 @@
+"""Runs a function of one tile over a whole batch, wherever that batch lives.
+
+A tile function takes each operand with one batch axis, of the tile's length or, where all models
+share the operand, of length 1. It returns a pytree of arrays with such an axis. Its keyword
+options must be hashable.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from hatrix._execution.boundary import is_traced, namespace
+from hatrix._execution.chunks import map_chunks
+from hatrix._execution.hardware import on_cpu, require_memory, tile_bytes
+from hatrix._execution.operands import Operand, batch_shape, model_bytes
+from hatrix._execution.tiles import map_tiles, redo_tiles
+from hatrix._execution.transforms import transformable
+
+
+@dataclasses.dataclass(frozen=True)
+class _Bound:
+    """`functools.partial`, but equal for equal options, so that compiled code is found again."""
+
+    function: Callable
+    options: tuple[tuple[str, Any], ...]
+
+    def __call__(self, *args: Any) -> Any:
+        return self.function(*args, **dict(self.options))
+
+
+def _bind(function: Callable, **options: Any) -> _Bound:
+    return _Bound(function, tuple(options.items()))
+
+
+def run(
+    function: Callable,
+    *operands: Operand,
+    retry: Callable | None = None,
+    scratch: int = 0,
+    retry_scratch: int = 0,
+    **options: Any,
+) -> Any:
+    """Apply a tile function to every model. Each result has the full batch shape.
+
+    `scratch` is the bytes that one model needs besides its inputs. With `retry`, the function
+    returns `(results, trusted)`, and the models it does not trust are gathered and given to
+    `retry`, which needs `retry_scratch`. Call this only beneath `evaluate`, which looks after
+    transformations.
+    """
+    batch = batch_shape(operands)
+    aligned = [operand.aligned(len(batch)) for operand in operands]
+    each = model_bytes(operands)
+    limit = max(1, tile_bytes() // max(each + scratch, 64))
+    traced = is_traced(operands)
+    results = (map_tiles if traced else map_chunks)(
+        _bind(function, **options), aligned, batch, limit
+    )
+    if retry is not None:
+        results, trusted = results
+        again, limit = _bind(retry, **options), max(1, tile_bytes() // (each + retry_scratch))
+        if traced and trusted.size:
+            # The first tile is paid for in full, so keep it a small part of the batch.
+            size = min(limit, max(8, trusted.size // 128))
+            results = redo_tiles(again, aligned, batch, size, results, trusted)
+        elif not traced and not trusted.all():
+            results = map_chunks(again, aligned, batch, limit, np.flatnonzero(~trusted), results)
+    if traced:
+        nbytes = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(results))
+        what = f"The results for {math.prod(batch):,} models"
+        require_memory(nbytes, what, "Work on slices of the batch.", on_device=True)
+    return jax.tree.map(lambda leaf: leaf.reshape(batch + leaf.shape[1:]), results)
+
+
+def evaluate(function: Callable, derivative: Callable, *operands: Operand, **options: Any) -> Any:
+    """Call a function of whole batches, giving NumPy for NumPy and JAX arrays for JAX arrays.
+
+    The function computes through `run`. See `transformable` for `derivative`.
+    """
+    leaves = jax.tree.leaves(operands)
+    if namespace(leaves) is np:
+        return function(*operands, **options)
+    if is_traced(leaves) or not _in_host_memory(leaves):
+        wrapped = transformable(_bind(function, **options), _bind(derivative, **options))
+        return wrapped(*(operand.on_device() for operand in operands))
+    # Threads use the cores better than XLA does, and neither conversion copies.
+    results = function(*(operand.on_host() for operand in operands), **options)
+    with jax.core.eval_context():
+        return jax.device_put(results)
+
+
+def execute(function: Callable, *operands: Operand, scratch: int = 0, **options: Any) -> Any:
+    """Apply a differentiable tile function to every model, under any transformation or none."""
+    return evaluate(_tiled, _untiled_jvp, *operands, tile=_bind(function, **options), scratch=scratch)
+
+
+def _in_host_memory(leaves: Sequence[Any]) -> bool:
+    home = {jax.local_devices()[0]}
+    return on_cpu() and all(a.devices() == home for a in leaves if isinstance(a, jax.Array))
+
+
+def _tiled(*operands: Operand, tile: Callable, scratch: int) -> Any:
+    return run(tile, *operands, scratch=scratch)
+
+
+def _untiled_jvp(operands: Any, tangents: Any, _: Any, *, tile: Callable, scratch: int) -> Any:
+    """Differentiate the whole batch as one tile: reverse mode stores as much anyway."""
+    leaves, tree = jax.tree.flatten(operands)
+    changes = tree.flatten_up_to(tangents)
+    moving = [i for i, change in enumerate(changes) if change is not None]
+    batch = batch_shape(operands)
+
+    def whole(*values: jax.Array) -> Any:
+        current = dict(zip(moving, values, strict=True))
+        merged = jax.tree.unflatten(tree, [current.get(i, leaf) for i, leaf in enumerate(leaves)])
+        aligned = [operand.aligned(len(batch)) for operand in merged]
+        results = map_tiles(tile, aligned, batch, max(1, math.prod(batch)))
+        return jax.tree.map(lambda leaf: leaf.reshape(batch + leaf.shape[1:]), results)
+
+    return jax.jvp(whole, [leaves[i] for i in moving], [changes[i] for i in moving])[1]

@@ -1,0 +1,141 @@
+"""The one derivative rule, from the normal equations at constant rank.
+
+No factorisation is differentiated, so repeated singular values and aliased columns are harmless.
+With G = XᵀWX, e = y − Xβ, and T the live columns of the inverse factor:
+
+    dβ   = TTᵀ s,   s = dXᵀWe + XᵀdW e + XᵀW(dy − dX β)     from XᵀWe = 0
+    dRSS = 2 eᵀW(dy − dX β) + eᵀdW e
+    dT   = −TΦ,     Φ the upper half of S = Tᵀ dG T          from TᵀGT = I, T triangular
+    du   = −TTᵀ dG u                                         from Gu = 0, u a null vector
+
+The rule uses only the rows and the solution itself, so it can be differentiated again.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from hatrix._execution import einsum
+from hatrix._kernel.rows import UNROLLED, Block
+from hatrix._kernel.solution import Solution
+
+
+class Perturbation(NamedTuple):
+    """Sums over each model's rows of how they change. Responses are in units of `scale`.
+
+    v is the response about its baseline. Terms that need a change in X or W are None without one.
+    """
+
+    score: jax.Array
+    """`(..., p)`: s, without its first term."""
+    tilt: jax.Array | None
+    """`(..., p)`: dXᵀWe."""
+    rss: jax.Array
+    tss: jax.Array
+    cross: jax.Array
+    """`(..., p)`: d(XᵀWv)."""
+    half_gram: jax.Array | None
+    """`(..., p, p)`: XᵀW dX + XᵀdW X/2, which with its transpose makes dG."""
+    log_weight: jax.Array | None
+
+
+def _times(X: jax.Array, vector: jax.Array) -> jax.Array:
+    if X.shape[-1] <= UNROLLED and X.shape[:-2] == vector.shape[:-1]:
+        return jnp.sum(X * vector[..., None, :], -1)
+    return einsum("...mp,...p->...m", X, vector)
+
+
+def _cross(X: jax.Array, values: jax.Array) -> jax.Array:
+    if X.shape[-1] <= UNROLLED and X.shape[:-2] == values.shape[:-1]:
+        return jnp.sum(X * values[..., None], -2)
+    return einsum("...mp,...m->...p", X, values)
+
+
+def dense_perturbation(
+    rows: Block,
+    changes: Block,
+    solution: Solution,
+    total: Callable[[jax.Array], jax.Array] = lambda sums: sums,
+    spread: Callable[[jax.Array], jax.Array] = lambda values: values,
+) -> Perturbation:
+    """The perturbation of blocks `(..., m, p)`, for `changes` in which None means zero.
+
+    Where a model has several blocks, `total` adds them up and `spread` hands them its values.
+    """
+    # A value that is not finite is in an unused row or a failed model, and gets no gradient.
+    X, y = (jnp.where(jnp.isfinite(a), a, 0) for a in (rows.X, rows.y))
+    (dX, dy, dw), w = changes, rows.weights
+    if w is not None:
+        w = jnp.where(jnp.isfinite(w) & (w > 0), w, 0).astype(X.dtype)
+        dw = None if dw is None else jnp.where(w > 0, dw, 0)
+
+    def weighted(values: jax.Array) -> jax.Array:
+        return values if w is None else w * values
+
+    def add_up(values: jax.Array) -> jax.Array:
+        return total(values.sum(-1))
+
+    scale = spread(solution.scale)[..., None]
+    coef = spread(solution.finite_coef) / scale
+    y = y / scale
+    dy = jnp.zeros_like(y) if dy is None else dy / scale
+    e = y - _times(X, coef)
+    moved = weighted(dy if dX is None else dy - _times(dX, coef))
+
+    weight = add_up(weighted(jnp.ones_like(y)))
+    share = jnp.where(solution.centered, 1 / jnp.where(weight > 0, weight, 1), 0)
+    v = y - spread(add_up(weighted(y)) * share)[..., None]
+    pushed, squared, total_squared = weighted(dy), 2 * e * moved, 2 * v * weighted(dy)
+    half_gram = tilt = log_weight = None
+    if dw is not None:
+        moved, pushed = moved + dw * e, pushed + dw * v
+        squared, total_squared = squared + dw * e * e, total_squared + dw * v * v
+        log_weight = add_up(dw / jnp.where(w > 0, w, 1))
+    pushed -= weighted(spread(add_up(pushed) * share)[..., None] * jnp.ones_like(y))
+    cross = _cross(X, pushed)
+    if dX is not None:
+        tilt, cross = total(_cross(dX, weighted(e))), cross + _cross(dX, weighted(v))
+    if dX is not None or dw is not None:
+        parts = [] if dX is None else [dX if w is None else w[..., None] * dX]
+        parts += [] if dw is None else [dw[..., None] / 2 * X]
+        half_gram = total(einsum("...mi,...mj->...ij", X, sum(parts[1:], parts[0])))
+    return Perturbation(
+        total(_cross(X, moved)),
+        tilt,
+        add_up(squared),
+        add_up(total_squared),
+        total(cross),
+        half_gram,
+        log_weight,
+    )
+
+
+def solution_tangent(solution: Solution, change: Perturbation) -> Solution:
+    """The tangent of a solution, with None for zero."""
+    T, good = solution.live_inverse, ~solution.failed
+    score = change.score if change.tilt is None else change.score + change.tilt
+    coef = _times(T, _cross(T, score)) * solution.scale[..., None]
+    effects, inverse = _cross(T, change.cross), None
+    if change.half_gram is not None:
+        both = change.half_gram + change.half_gram.swapaxes(-1, -2)
+        S = einsum("...ki,...kj->...ij", T, einsum("...kl,...lj->...kj", both, solution.inverse))
+        p = T.shape[-1]
+        half = jnp.triu(jnp.ones((p, p), T.dtype)) - jnp.eye(p, dtype=T.dtype) / 2
+        turn = S * half
+        inverse = -einsum("...ki,...ij->...kj", T, turn)
+        effects -= jnp.where(solution.aliased, 0, _cross(turn, solution.effects))
+    return Solution(
+        inverse=inverse,
+        aliased=None,
+        centered=None,
+        coef=jnp.where(good[..., None], coef, 0),
+        effects=jnp.where(good[..., None], effects, 0),
+        rss=jnp.where(good, change.rss, 0),
+        mss=jnp.where(good, change.tss - change.rss, 0),
+        scale=None,
+        nobs=None,
+        log_weight=change.log_weight,
+        status=None,
+    )

@@ -1,0 +1,63 @@
+"""Gram–Schmidt on cross-products: the kernel's one factorisation."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from hatrix._kernel.limits import pivot_noise
+
+
+class Elimination(NamedTuple):
+    vectors: jax.Array
+    """`(q, q, b)`: row j is the combination of columns 0 to j that is orthogonal to the earlier."""
+    pivots: jax.Array
+    """`(q, b)`: the squared length of that combination."""
+    cross: jax.Array
+    """`(q, q, b)`: its cross-product with each later column."""
+    cancelled: jax.Array
+    """`(q, b)`: the sum of the squared lengths of its terms, to which rounding is relative."""
+    skipped: jax.Array
+    """`(q, b)`: the pivots that were too small to eliminate with."""
+
+
+def diagonal(matrix: jax.Array) -> jax.Array:
+    """`(q, b)` from `(q, q, b)`."""
+    q, _, models = matrix.shape
+    return matrix.reshape(q * q, models)[:: q + 1]
+
+
+def eliminate(
+    gram: jax.Array, squares: jax.Array, steps: int, floor: jax.Array | None = None
+) -> Elimination:
+    """Take each of the first `steps` columns out of all later ones, in order and without pivoting.
+
+    `squares (q, b)` are the squared lengths to which the rounding in `gram (q, q, b)` is relative.
+    A pivot within that rounding, or not above `floor (q, b)`, is skipped.
+
+    One matrix holds it all. After step j, row k has its vector's coefficients up to column j and
+    its remaining cross-products beyond, and one rank-one update advances both.
+    """
+    index = jnp.arange(len(gram), dtype=jnp.int32)[:, None]
+
+    def step(j: jax.Array, state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        table, skipped = state
+        row = lax.dynamic_index_in_dim(table, j, keepdims=False, allow_negative_indices=False)
+        pivot = lax.dynamic_index_in_dim(row, j, keepdims=False, allow_negative_indices=False)
+        cancelled = jnp.sum(jnp.where(index < j, row * row, index == j) * squares, 0)
+        usable = pivot > pivot_noise(gram.dtype) * cancelled
+        if floor is not None:
+            usable &= pivot > floor[j]
+        multiples = jnp.where((index > j) & usable, row * (1 / pivot), 0)[:, None]
+        row = lax.optimization_barrier(row)  # lets XLA update the table in place
+        own_column = (index[:, None] > j) & (index[None] == j)
+        table = jnp.where(own_column, -multiples, table - multiples * row[None])
+        return table, jnp.where(index == j, ~usable, skipped)
+
+    start = gram, jnp.ones_like(gram[0], bool)
+    table, skipped = lax.fori_loop(jnp.int32(0), jnp.int32(steps), step, start)
+    row, column = index[:, None], index[None]
+    vectors = jnp.where((column < row) & (column < steps), table, row == column)
+    cancelled = jnp.sum(vectors * vectors * squares[None], 1)
+    return Elimination(vectors, diagonal(table), jnp.where(column > row, table, 0), cancelled, skipped)

@@ -1,0 +1,69 @@
+"""The solver for ordinary models: one pass over the rows, and a second where R² is near 1."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+
+from hatrix._kernel.design import factor_design
+from hatrix._kernel.exact import accurate_residual
+from hatrix._kernel.limits import sum_error
+from hatrix._kernel.moments import Moments, ResponseMoments, moments, response_moments
+from hatrix._kernel.response import Projected, solve_response, times
+from hatrix._kernel.rows import Block, Rows
+from hatrix._kernel.solution import Solution
+
+
+def solve_quickly(rows: Rows, *, design_only: bool = False) -> tuple[Solution, jax.Array]:
+    """Each model's solution, and whether to keep it or to ask `solve_carefully`."""
+    x_origin, y_origin = rows.first_row()
+    found = rows.sum(moments, x_origin, y_origin)
+
+    def residual_moments(coef: jax.Array) -> ResponseMoments:
+        if x_origin.shape[1] < coef.shape[1]:
+            return rows.sum(_shared_residual_moments, x_origin, coef)
+        # Rows of small weight can exceed this bound, and then only lose the extra precision.
+        mean_weight = found.totals.weight / found.totals.nobs.astype(coef.dtype)
+        spread = jnp.diagonal(found.products[:-1, :-1]).T / mean_weight
+        return rows.sum(_residual_moments, x_origin, coef, jnp.abs(x_origin) + jnp.sqrt(spread))
+
+    reread = None if design_only else residual_moments
+    return solve_moments(found, x_origin, y_origin, rows.span, reread, design_only=design_only)
+
+
+def solve_moments(
+    found: Moments,
+    x_origin: jax.Array,
+    y_origin: jax.Array,
+    span: int,
+    residual_moments: Callable[[jax.Array], ResponseMoments] | None = None,
+    *,
+    design_only: bool = False,
+) -> tuple[Solution, jax.Array]:
+    """Like `solve_quickly`, from moments that were summed `span` rows at a time."""
+    error = sum_error(found.sums.dtype, span)
+    design = factor_design(found, x_origin, error)
+
+    def project(y: ResponseMoments, origin: jax.Array | float) -> Projected:
+        shift = y.sum / found.totals.weight
+        cross = y.cross - found.sums[:-1] * shift
+        leak = -jnp.sum(design.constant_coef * cross, 0)
+        effects = times(design.vectors, cross, 1)
+        return Projected(effects, leak, origin + shift, y.square - y.sum * shift, y.square)
+
+    y = ResponseMoments(found.products[-1, :-1], found.sums[-1], found.products[-1, -1])
+    again = None if residual_moments is None else lambda coef: project(residual_moments(coef), 0.0)
+    solution, trusted = solve_response(design, project(y, y_origin), again, error, from_gram=True)
+    return solution, design.trusted if design_only else trusted
+
+
+def _residual_moments(
+    block: Block, x_origin: jax.Array, coef: jax.Array, bound: jax.Array
+) -> ResponseMoments:
+    residual = accurate_residual(block.X, block.y, coef.T, bound.T)
+    return response_moments(block, x_origin, block.kept(residual))
+
+
+def _shared_residual_moments(block: Block, x_origin: jax.Array, coef: jax.Array) -> ResponseMoments:
+    bound = jnp.max(jnp.where(jnp.isfinite(block.X), jnp.abs(block.X), 0), 1).T
+    return _residual_moments(block, x_origin, coef, bound)

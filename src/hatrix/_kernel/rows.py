@@ -1,0 +1,109 @@
+"""How the kernel reads rows. Everything it needs from them is a sum or a maximum."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+
+UNROLLED = 11
+"""Up to this many columns, loops over columns are written out; past it a matrix product wins."""
+
+
+class Block(NamedTuple):
+    """`X (b, m, p)`, `y (b, m)` and `weights (b, m)` or None. Any b may be 1, for shared rows."""
+
+    X: jax.Array
+    y: jax.Array
+    weights: jax.Array | None
+
+    @property
+    def models(self) -> int:
+        return jnp.broadcast_shapes(*(a.shape[:1] for a in self if a is not None))[0]
+
+    def kept(self, values: jax.Array) -> jax.Array:
+        """Values of shape `(b, m, ...)`, with zeros for the rows of weight 0."""
+        if self.weights is None:
+            return values
+        return jnp.where(jnp.expand_dims(self.weights != 0, range(2, values.ndim)), values, 0)
+
+    def weighted(self, values: jax.Array) -> jax.Array:
+        """Values that are already `kept`, times the weights."""
+        if self.weights is None or self.weights.dtype == bool:
+            return values
+        return jnp.expand_dims(self.weights, range(2, values.ndim)) * values
+
+    def ones(self) -> jax.Array:
+        """The constant column, `kept`."""
+        return self.kept(jnp.ones((1, self.y.shape[1]), self.y.dtype))
+
+    def first_row(self) -> tuple[jax.Array, jax.Array]:
+        """`(p, b)` and `(b,)`: the first row in use, or zeros. Models that share X share its row."""
+        X, y = self.X, self.y
+        if self.weights is None:
+            return X[:, 0].T, y[:, 0]
+        used = self.weights != 0
+        if len(X) < len(used):
+            return _first(X, jnp.isfinite(X).all(-1)).T, _first(y, used)
+        return _first(X, used).T, _first(y, used)
+
+
+def _first(values: jax.Array, used: jax.Array) -> jax.Array:
+    rows = used.shape[1]
+    index = jnp.where(used, jnp.arange(rows, dtype=jnp.int32), rows).min(1)
+    index = jnp.expand_dims(index, range(1, values.ndim))
+    return jnp.take_along_axis(values, index, 1, mode="fill", fill_value=0)[:, 0]
+
+
+def read_block(
+    X: jax.Array, y: jax.Array | None, weights: jax.Array | None, omit: bool
+) -> Block:
+    """The rows as the kernel sees them. With `omit`, an incomplete row gets weight 0."""
+    y = jnp.zeros_like(X[:1, :, 0]) if y is None else y
+    if not omit:
+        return Block(X, y, weights)
+    if X.shape[-1] <= UNROLLED:
+        gaps = functools.reduce(jnp.logical_or, [jnp.isnan(x) for x in jnp.unstack(X, axis=-1)])
+    else:
+        gaps = jnp.isnan(X).any(-1)
+    complete = ~(gaps | jnp.isnan(y))
+    if weights is None or weights.dtype == bool:
+        return Block(X, y, complete if weights is None else complete & weights)
+    return Block(X, y, jnp.where(complete & ~jnp.isnan(weights), weights, 0))
+
+
+class Rows(Protocol):
+    """The rows of b models.
+
+    `function(block, *parameters)` reduces a block's rows. Its parameters and results have the
+    model axis last.
+    """
+
+    @property
+    def span(self) -> int:
+        """The most rows that are summed in one run."""
+
+    def first_row(self) -> tuple[jax.Array, jax.Array]: ...
+
+    def sum(self, function: Callable, *parameters: Any) -> Any: ...
+
+    def max(self, function: Callable, *parameters: Any) -> Any: ...
+
+
+class DenseRows:
+    """Models whose rows are all in one block."""
+
+    def __init__(self, block: Block) -> None:
+        self.block = block
+        self.span = block.X.shape[1]
+
+    def first_row(self) -> tuple[jax.Array, jax.Array]:
+        return self.block.first_row()
+
+    def sum(self, function: Callable, *parameters: Any) -> Any:
+        models = self.block.models
+        results = function(self.block, *parameters)
+        return jax.tree.map(lambda a: jnp.broadcast_to(a, (*a.shape[:-1], models)), results)
+
+    max = sum

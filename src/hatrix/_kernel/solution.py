@@ -1,0 +1,98 @@
+"""What the kernel knows about a model once it has read the rows."""
+
+import enum
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from hatrix._execution import Array
+
+
+class Status(enum.IntFlag):
+    """The bit flags in `Fit.status`. An ordinary fit has none.
+
+    Test for one with `fit.status & hx.Status.RANK_DEFICIENT`, and name those of a single model
+    with `hx.Status(int(fit.status))`.
+    """
+
+    NON_FINITE = 1
+    """A row in use holds NaN or infinity. Every result is NaN."""
+    INVALID_WEIGHTS = 2
+    """A weight is negative, NaN or infinite. Every result is NaN."""
+    NO_ROWS = 4
+    """No row is in use. Every result is NaN."""
+    RANK_DEFICIENT = 8
+    """Some column depends on earlier ones."""
+    SATURATED = 16
+    """No residual degrees of freedom are left. Standard errors and tests are NaN."""
+    PERFECT_FIT = 32
+    """The residuals are rounding noise. Standard errors are 0 and t tests are NaN."""
+    CONSTANT_RESPONSE = 64
+    """The response has no variation to explain. R² is NaN."""
+    ACCURACY_LOST = 128
+    """The working precision cannot resolve or hold the solution. Every result is NaN."""
+    COVARIANCE_UNDEFINED = 256
+    """The robust covariance is NaN, in whole or in part: one cluster, or a row of leverage 1."""
+
+
+FAILED = int(Status.NON_FINITE | Status.INVALID_WEIGHTS | Status.NO_ROWS | Status.ACCURACY_LOST)
+
+
+class Solution(NamedTuple):
+    """The factor of [X y] for each model, with W the weights.
+
+    The factor R is kept as its inverse, the form that inference needs. Only `coef` is ever NaN, so
+    that a failed model cannot poison the gradients of its neighbours.
+    """
+
+    inverse: Array
+    """`(..., p, p)`, upper triangular. Its live columns T make Q = XT orthonormal under W, so
+    TTᵀ = (XᵀWX)⁻. An aliased column is a null vector u of X, scaled so that Σ|uₖ|‖xₖ‖ = 1."""
+    aliased: Array
+    """`(..., p)`: the columns that depend on earlier ones."""
+    centered: Array
+    """`(...)`: whether X spans a constant."""
+    coef: Array
+    """`(..., p)`, and 0 where aliased."""
+    effects: Array
+    """`(..., p)`: QᵀWy over `scale`, with y taken about its mean if `centered`."""
+    rss: Array
+    """`(...)`: the residual sum of squares over `scale`²."""
+    mss: Array
+    """`(...)`: the explained sum of squares, ‖effects‖²."""
+    scale: Array
+    """`(...)`: a power of two that keeps these squares in range."""
+    nobs: Array
+    """`(...)`: the number of rows in use."""
+    log_weight: Array
+    """`(...)`: the sum of the logarithms of their weights."""
+    status: Array
+    """`(...)`: `Status` flags."""
+
+    @property
+    def failed(self) -> jax.Array:
+        return (self.status & FAILED) != 0
+
+    @property
+    def live_inverse(self) -> jax.Array:
+        """T, with zeros in the aliased columns."""
+        return jnp.where(self.aliased[..., None, :], 0, self.inverse)
+
+    @property
+    def null_vectors(self) -> jax.Array:
+        """The null vectors, with zeros in the live columns."""
+        return jnp.where(self.aliased[..., None, :], self.inverse, 0)
+
+    @property
+    def finite_coef(self) -> jax.Array:
+        return jnp.where(self.failed[..., None], 0, self.coef)
+
+
+def flag(condition: jax.Array, status: Status) -> jax.Array:
+    return jnp.where(condition, jnp.int32(status), jnp.int32(0))
+
+
+def models_first(solution: Solution) -> Solution:
+    """Move the model axis from last to first."""
+    return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, -1, 0), solution)
