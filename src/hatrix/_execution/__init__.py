@@ -12,12 +12,13 @@ from hatrix._execution.boundary import (
 from hatrix._execution.drivers import evaluate, execute, run
 from hatrix._execution.extras import import_extra
 from hatrix._execution.hardware import cores, on_cpu, require_memory, tile_bytes
-from hatrix._execution.operands import Operand, broadcast_batches, data
+from hatrix._execution.operands import ABSENT, Operand, broadcast_batches, data
 from hatrix._execution.products import einsum, fused_sums
 from hatrix._execution.progress import progress_bar
 from hatrix._execution.transforms import transformable
 
 __all__ = [
+    "ABSENT",
     "Array",
     "ArrayLike",
     "Operand",

@@ -89,9 +89,9 @@ def _compile(
     def tile(*leaves: jax.Array) -> Any:
         pairs = zip(leaves, specs, strict=True)
         upright = [leaf.transpose(np.argsort(spec.order)) for leaf, spec in pairs]
-        return call_tile(function, jax.tree.unflatten(tree, upright), size)
+        return call_tile(function, lambda: jax.tree.unflatten(tree, upright), size)
 
-    where = jax.sharding.SingleDeviceSharding(device)
+    where = jax.sharding.make_single_device_sharding(device)
     shapes = [jax.ShapeDtypeStruct(spec.shape, spec.dtype, sharding=where) for spec in specs]
     with jax.enable_x64(x64):
         return jax.jit(tile).lower(*shapes).compile()
@@ -131,7 +131,7 @@ def map_chunks(
         outputs = jax.tree.leaves(results)
 
     starts = range(0, count, size)
-    workers = min(len(starts), cores() if on_cpu() else 2)
+    workers = min(len(starts), cores() + 1 if on_cpu() else 2)  # one more fills the gaps
     buffers: list[dict[int, np.ndarray]] = [{} for _ in range(workers)]
     shared = {i: s.read(slice(1), {}) for i, s in enumerate(sources) if s.shared}
 

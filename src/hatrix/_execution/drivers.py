@@ -36,10 +36,19 @@ def _bind(function: Callable, **options: Any) -> _Bound:
     return _Bound(function, tuple(options.items()))
 
 
+def _call_with_tile(read: Callable, *, tile: Callable) -> Any:
+    return tile(*read())
+
+
+def _reading(function: Callable, options: dict[str, Any]) -> _Bound:
+    return _bind(_call_with_tile, tile=_bind(function, **options))
+
+
 def run(
     function: Callable,
     *operands: Operand,
     retry: Callable | None = None,
+    lazy: bool = False,
     scratch: int = 0,
     retry_scratch: int = 0,
     **options: Any,
@@ -48,20 +57,21 @@ def run(
 
     `scratch` is the bytes that one model needs besides its inputs. With `retry`, the function
     returns `(results, trusted)`, and the models it does not trust are gathered and given to
-    `retry`, which needs `retry_scratch`. Call this only beneath `evaluate`, which looks after
-    transformations.
+    `retry`, which needs `retry_scratch`. A `lazy` function takes `read`, which returns its
+    operands: XLA copies a tile that enters a branch, but not one that the branch reads itself.
+
+    Call this only beneath `evaluate`, which looks after transformations.
     """
     batch = batch_shape(operands)
     aligned = [operand.aligned(len(batch)) for operand in operands]
     each = model_bytes(operands)
     limit = max(1, tile_bytes() // max(each + scratch, 64))
     traced = is_traced(operands)
-    results = (map_tiles if traced else map_chunks)(
-        _bind(function, **options), aligned, batch, limit
-    )
+    tile = _bind(function, **options) if lazy else _reading(function, options)
+    results = (map_tiles if traced else map_chunks)(tile, aligned, batch, limit)
     if retry is not None:
         results, trusted = results
-        again, limit = _bind(retry, **options), max(1, tile_bytes() // (each + retry_scratch))
+        again, limit = _reading(retry, options), max(1, tile_bytes() // (each + retry_scratch))
         if traced and trusted.size:
             # The first tile is paid for in full, so keep it a small part of the batch.
             size = min(limit, max(8, trusted.size // 128))
@@ -117,7 +127,7 @@ def _untiled_jvp(operands: Any, tangents: Any, _: Any, *, tile: Callable, scratc
         current = dict(zip(moving, values, strict=True))
         merged = jax.tree.unflatten(tree, [current.get(i, leaf) for i, leaf in enumerate(leaves)])
         aligned = [operand.aligned(len(batch)) for operand in merged]
-        results = map_tiles(tile, aligned, batch, max(1, math.prod(batch)))
+        results = map_tiles(_reading(tile, {}), aligned, batch, max(1, math.prod(batch)))
         return jax.tree.map(lambda leaf: leaf.reshape(batch + leaf.shape[1:]), results)
 
     return jax.jvp(whole, [leaves[i] for i in moving], [changes[i] for i in moving])[1]

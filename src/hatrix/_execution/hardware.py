@@ -19,10 +19,10 @@ def cores() -> int:
 def tile_bytes() -> int:
     """How much input to work on at a time.
 
-    On a CPU a tile and its temporaries should stay in the last-level cache: 2 to 8 MB timed alike,
-    and 0.5 MB was a third slower. An accelerator needs enough models to fill it.
+    On a CPU a tile and its temporaries should stay in the last-level cache: 8 MB timed best
+    of 2 to 16. An accelerator needs enough models to fill it.
     """
-    return 4 << 20 if on_cpu() else 256 << 20
+    return 8 << 20 if on_cpu() else 256 << 20
 
 
 def require_memory(nbytes: int, what: str, remedy: str, *, on_device: bool = False) -> None:

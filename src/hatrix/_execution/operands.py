@@ -49,6 +49,9 @@ class Operand:
         return self.map(lambda leaf: np.asarray(leaf, jax.dtypes.canonicalize_dtype(leaf.dtype)))
 
 
+ABSENT = Operand(None)
+
+
 def data(array: Array, core_ndim: int, dtype: Any = None) -> Operand:
     """An array, or None, whose last `core_ndim` axes belong to one model."""
     return Operand(array, 0 if array is None else array.ndim - core_ndim, dtype)

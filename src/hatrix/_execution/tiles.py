@@ -11,9 +11,9 @@ from jax import lax
 from hatrix._execution.operands import Operand, pick
 
 
-def call_tile(function: Callable, values: Sequence[Any], size: int) -> Any:
+def call_tile(function: Callable, read: Callable[[], Sequence[Any]], size: int) -> Any:
     """Call a function on one tile, and give every result a row for each model."""
-    return jax.tree.map(lambda a: jnp.broadcast_to(a, (size, *a.shape[1:])), function(*values))
+    return jax.tree.map(lambda a: jnp.broadcast_to(a, (size, *a.shape[1:])), function(read))
 
 
 def map_tiles(
@@ -30,7 +30,7 @@ def map_tiles(
             flat = leaf.reshape(count, *leaf.shape[len(batch) :])
             return lax.dynamic_slice_in_dim(flat, start, size, allow_negative_indices=False)
 
-        return call_tile(function, _select(operands, take), size)
+        return call_tile(function, lambda: _select(operands, take), size)
 
     if steps <= 1:
         return tile(0, count)
@@ -75,7 +75,7 @@ def redo_tiles(
     def step(i: jax.Array, results: Any) -> Any:
         index = pending[jnp.minimum(i * size + jnp.arange(size), total - 1)]
         values = _select(operands, lambda leaf: pick(leaf, index, batch or (1,), jnp))
-        parts = call_tile(function, values, size)
+        parts = call_tile(function, lambda: values, size)
         return jax.tree.map(lambda whole, part: whole.at[index].set(part), results, parts)
 
     return lax.fori_loop(0, (total + size - 1) // size, step, results)

@@ -4,16 +4,18 @@ Inside the kernel, rows have the model axis first and every small vector or matr
 that the p×p algebra vectorises across models. A `Solution` leaves with the model axis first.
 """
 
-from hatrix._kernel.basis import Basis, make_basis, orthonormal_columns, solve_on_basis
+from hatrix._kernel.basis import Basis, make_basis, fitted_rows, solve_on_basis
 from hatrix._kernel.careful import solve_carefully
+from hatrix._kernel.columns import column_products, every, row_products, total
 from hatrix._kernel.derivative import Perturbation, dense_perturbation, solution_tangent
-from hatrix._kernel.exact import accurate_residual, power_of_two
-from hatrix._kernel.limits import rank_tolerance
+from hatrix._kernel.exact import power_of_two
+from hatrix._kernel.limits import epsilon, error_tolerance, is_double, rank_tolerance
 from hatrix._kernel.moments import Moments
 from hatrix._kernel.quick import solve_moments, solve_quickly
 from hatrix._kernel.ragged import RaggedRows
 from hatrix._kernel.rows import Block, DenseRows, Rows, read_block
-from hatrix._kernel.solution import Solution, Status
+from hatrix._kernel.solution import FAILED, Solution, Status, flag
+from hatrix._kernel.subspace import length, null_basis, orthonormalize, triangular_factor
 
 __all__ = [
     "Basis",
@@ -25,10 +27,22 @@ __all__ = [
     "Rows",
     "Solution",
     "Status",
-    "accurate_residual",
+    "FAILED",
+    "flag",
+    "column_products",
+    "every",
+    "row_products",
+    "total",
+    "epsilon",
+    "error_tolerance",
+    "is_double",
+    "length",
+    "null_basis",
+    "orthonormalize",
+    "triangular_factor",
     "dense_perturbation",
     "make_basis",
-    "orthonormal_columns",
+    "fitted_rows",
     "power_of_two",
     "rank_tolerance",
     "read_block",

@@ -1,6 +1,6 @@
 """A design's orthonormal basis, through which many responses are solved with one matrix product."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -8,9 +8,10 @@ from jax import lax
 
 from hatrix._execution import einsum, fused_sums
 from hatrix._kernel.design import Design
-from hatrix._kernel.eliminate import diagonal, eliminate
+from hatrix._kernel.columns import column_products, diagonal, row_products
+from hatrix._kernel.eliminate import eliminate
 from hatrix._kernel.exact import accurate_product, accurate_residual
-from hatrix._kernel.limits import in_range, sum_error
+from hatrix._kernel.limits import in_range, is_double, sum_error
 from hatrix._kernel.moments import totals
 from hatrix._kernel.response import Projected, solve_response
 from hatrix._kernel.rows import Block
@@ -38,27 +39,42 @@ def _orthonormalize(block: Block, inverse: jax.Array) -> tuple[jax.Array, jax.Ar
     return einsum("bmj,ijb->bmi", rough, mend), einsum("bkj,ijb->bki", inverse, mend)
 
 
-def orthonormal_columns(block: Block, solution: Solution) -> jax.Array:
-    """`(b, m, p)`: Q = XT, with zeros for aliased columns, unused rows and failed models.
+def fitted_rows(block: Block, solution: Solution) -> tuple[jax.Array, jax.Array]:
+    """Q = XT `(b, m, p)`, and the residuals over `scale` `(b, m)`. Both are differentiable.
 
-    It is differentiable. Where large means or collinearity would cancel in the plain product, the
-    values come from an accurate one.
+    Aliased columns and unused rows are 0, and failed models are finite. Where large means or
+    collinearity would cancel in the plain products, the values come from accurate ones.
     """
-    X = jnp.where(solution.failed[:, None, None], 0, block.kept(block.X))
-    inverse = solution.live_inverse
-    plain = einsum("bmk,bkj->bmj", X, inverse)
-    # Means dominate any row, and collinearity shows in nearly every one: two rows tell.
-    ends = jnp.abs(block._replace(X=X).first_row()[0].T) + jnp.abs(X[:, -1])
-    weight = totals(block).weight[:, None]
-    cancelled = jnp.sum(ends[..., None] * jnp.abs(inverse), 1) * jnp.sqrt(weight)
-    rough = jnp.any(cancelled > (1e4 if X.dtype.itemsize == 8 else 1e2), -1)
+    X, y = (jnp.where(jnp.isfinite(a), a, 0) for a in (block.X, block.y))
+    block = Block(block.kept(X), block.kept(y) / solution.scale[:, None], block.weights)
+    inverse, coef = solution.live_inverse, solution.finite_coef / solution.scale[:, None]
+    Q = einsum("bmk,bkj->bmj", block.X, inverse)
+    residuals = block.y - row_products(block.X, coef)
 
-    def correction(block: Block, inverse: jax.Array, plain: jax.Array) -> jax.Array:
-        accurate = _orthonormalize(block, inverse)[0]
-        return jnp.where(rough[:, None, None], accurate - plain, 0)
+    # A mean is in every row, and collinearity shows in nearly every one: two rows tell.
+    ends = jnp.abs(block.first_row()[0].T) + jnp.abs(block.X[:, -1])
+    ends *= jnp.sqrt(totals(block).weight)[:, None] * (1e-4 if is_double(X.dtype) else 1e-2)
+    rough = jnp.any(jnp.sum(ends[..., None] * jnp.abs(inverse), 1) > 1, -1)
+    loose = rough | (jnp.sum(ends * jnp.abs(coef), -1) > jnp.sqrt(solution.rss))
 
-    held = lax.stop_gradient((block._replace(X=X), inverse, plain))
-    return plain + lax.cond(rough.any(), correction, lambda *held: jnp.zeros_like(held[2]), *held)
+    def corrections(block: Block, inverse: Any, coef: Any, Q: Any, plain: Any) -> tuple:
+        better = jnp.where(rough[:, None, None], _orthonormalize(block, inverse)[0], Q)
+        e = accurate_residual(block.X, block.y, coef, jnp.abs(block.X).max(1))
+        # Take out what the rounding of the coefficients left in the column space.
+        e -= row_products(better, column_products(better, block.weighted(e)))
+        return better - Q, jnp.where(loose[:, None] & jnp.isfinite(e), e - plain, 0)
+
+    def none(*held: Any) -> tuple:
+        return jnp.zeros_like(held[-2]), jnp.zeros_like(held[-1])
+
+    held = lax.stop_gradient((block, inverse, coef, Q, residuals))
+    dQ, de = lax.cond(loose.any(), corrections, none, *held)
+    return Q + dQ, jnp.where(solution.rss[:, None] > 0, residuals + de, _zeroed(residuals))
+
+
+def _zeroed(values: jax.Array) -> jax.Array:
+    """Zero, with the derivative of the values."""
+    return values - lax.stop_gradient(values)
 
 
 def make_basis(block: Block, solution: Solution) -> Basis:

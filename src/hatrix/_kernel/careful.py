@@ -12,7 +12,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from hatrix._execution import einsum, fused_sums
-from hatrix._kernel.eliminate import diagonal, eliminate
+from hatrix._kernel.columns import diagonal, times
+from hatrix._kernel.eliminate import eliminate
 from hatrix._kernel.exact import accurate_product, exact_terms
 from hatrix._kernel.limits import (
     coef_yardstick,
@@ -22,7 +23,6 @@ from hatrix._kernel.limits import (
     rank_tolerance,
     sum_error,
 )
-from hatrix._kernel.response import times
 from hatrix._kernel.rows import Block, Rows
 from hatrix._kernel.scaling import Units, find_units, rescale, response_mean
 from hatrix._kernel.solution import Solution, Status, flag, models_first

@@ -18,8 +18,10 @@ import jax
 import jax.numpy as jnp
 
 from hatrix._execution import einsum
-from hatrix._kernel.rows import UNROLLED, Block
+from hatrix._kernel.columns import column_products, row_products
+from hatrix._kernel.rows import Block
 from hatrix._kernel.solution import Solution
+from hatrix._kernel.subspace import null_basis
 
 
 class Perturbation(NamedTuple):
@@ -39,18 +41,6 @@ class Perturbation(NamedTuple):
     half_gram: jax.Array | None
     """`(..., p, p)`: XᵀW dX + XᵀdW X/2, which with its transpose makes dG."""
     log_weight: jax.Array | None
-
-
-def _times(X: jax.Array, vector: jax.Array) -> jax.Array:
-    if X.shape[-1] <= UNROLLED and X.shape[:-2] == vector.shape[:-1]:
-        return jnp.sum(X * vector[..., None, :], -1)
-    return einsum("...mp,...p->...m", X, vector)
-
-
-def _cross(X: jax.Array, values: jax.Array) -> jax.Array:
-    if X.shape[-1] <= UNROLLED and X.shape[:-2] == values.shape[:-1]:
-        return jnp.sum(X * values[..., None], -2)
-    return einsum("...mp,...m->...p", X, values)
 
 
 def dense_perturbation(
@@ -81,8 +71,8 @@ def dense_perturbation(
     coef = spread(solution.finite_coef) / scale
     y = y / scale
     dy = jnp.zeros_like(y) if dy is None else dy / scale
-    e = y - _times(X, coef)
-    moved = weighted(dy if dX is None else dy - _times(dX, coef))
+    e = y - row_products(X, coef)
+    moved = weighted(dy if dX is None else dy - row_products(dX, coef))
 
     weight = add_up(weighted(jnp.ones_like(y)))
     share = jnp.where(solution.centered, 1 / jnp.where(weight > 0, weight, 1), 0)
@@ -94,15 +84,15 @@ def dense_perturbation(
         squared, total_squared = squared + dw * e * e, total_squared + dw * v * v
         log_weight = add_up(dw / jnp.where(w > 0, w, 1))
     pushed -= weighted(spread(add_up(pushed) * share)[..., None] * jnp.ones_like(y))
-    cross = _cross(X, pushed)
+    cross = column_products(X, pushed)
     if dX is not None:
-        tilt, cross = total(_cross(dX, weighted(e))), cross + _cross(dX, weighted(v))
+        tilt, cross = total(column_products(dX, weighted(e))), cross + column_products(dX, weighted(v))
     if dX is not None or dw is not None:
         parts = [] if dX is None else [dX if w is None else w[..., None] * dX]
         parts += [] if dw is None else [dw[..., None] / 2 * X]
         half_gram = total(einsum("...mi,...mj->...ij", X, sum(parts[1:], parts[0])))
     return Perturbation(
-        total(_cross(X, moved)),
+        total(column_products(X, moved)),
         tilt,
         add_up(squared),
         add_up(total_squared),
@@ -112,12 +102,18 @@ def dense_perturbation(
     )
 
 
-def solution_tangent(solution: Solution, change: Perturbation) -> Solution:
+def solution_tangent(solution: Solution, change: Perturbation, min_norm: bool) -> Solution:
     """The tangent of a solution, with None for zero."""
     T, good = solution.live_inverse, ~solution.failed
-    score = change.score if change.tilt is None else change.score + change.tilt
-    coef = _times(T, _cross(T, score)) * solution.scale[..., None]
-    effects, inverse = _cross(T, change.cross), None
+    score, tilt, rss = change.score, change.tilt, change.rss
+    if tilt is not None and min_norm:
+        # Ignore the part of dX that would raise the rank, as the pseudoinverse's derivative does.
+        N = null_basis(solution)
+        lost = row_products(N, column_products(N, tilt))
+        tilt, rss = tilt - lost, rss + 2 * jnp.sum(lost * solution.finite_coef, -1) / solution.scale
+    score = score if tilt is None else score + tilt
+    coef = row_products(T, column_products(T, score)) * solution.scale[..., None]
+    effects, inverse = column_products(T, change.cross), None
     if change.half_gram is not None:
         both = change.half_gram + change.half_gram.swapaxes(-1, -2)
         S = einsum("...ki,...kj->...ij", T, einsum("...kl,...lj->...kj", both, solution.inverse))
@@ -125,15 +121,15 @@ def solution_tangent(solution: Solution, change: Perturbation) -> Solution:
         half = jnp.triu(jnp.ones((p, p), T.dtype)) - jnp.eye(p, dtype=T.dtype) / 2
         turn = S * half
         inverse = -einsum("...ki,...ij->...kj", T, turn)
-        effects -= jnp.where(solution.aliased, 0, _cross(turn, solution.effects))
+        effects -= jnp.where(solution.aliased, 0, column_products(turn, solution.effects))
     return Solution(
         inverse=inverse,
         aliased=None,
         centered=None,
         coef=jnp.where(good[..., None], coef, 0),
         effects=jnp.where(good[..., None], effects, 0),
-        rss=jnp.where(good, change.rss, 0),
-        mss=jnp.where(good, change.tss - change.rss, 0),
+        rss=jnp.where(good, rss, 0),
+        mss=jnp.where(good, change.tss - rss, 0),
         scale=None,
         nobs=None,
         log_weight=change.log_weight,

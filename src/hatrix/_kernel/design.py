@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from hatrix._kernel.eliminate import diagonal, eliminate
+from hatrix._kernel.columns import diagonal, every, fold, total
+from hatrix._kernel.eliminate import eliminate
 from hatrix._kernel.limits import error_tolerance, in_range, rank_tolerance
 from hatrix._kernel.moments import Moments, Totals
 
@@ -54,24 +55,24 @@ def factor_design(moments: Moments, origin: jax.Array, error: float) -> Design:
         return (h + u * (mu * s / square), s * (d / square)), (u / length, mu * s / length, square)
 
     pivots = jnp.where(found.skipped, 0, found.pivots)
-    columns = found.vectors, pivots, jnp.sum(found.vectors * mean[None], 1)
+    columns = found.vectors, pivots, total(found.vectors * mean[None], 1)
     start = jnp.zeros_like(mean), weight + jnp.zeros_like(mean[0])
     (h, s), (vectors, effects, squares) = lax.scan(step, start, columns)
 
-    centered = found.skipped.any(0)
-    cancelled = jnp.sum(vectors * vectors * spread[None], 1)
+    centered = ~every(~found.skipped)
+    cancelled = total(vectors * vectors * spread[None], 1)
     # Where dummies add up to the constant, means enter only through h, hence to first order.
     cancelled = jnp.where(centered, jnp.sqrt(cancelled * found.cancelled / squares), cancelled)
-    condition = jnp.sqrt(jnp.maximum(cancelled.max(0), 1))
+    condition = jnp.sqrt(jnp.maximum(fold(jnp.maximum, cancelled), 1))
     lengths = jnp.sqrt(jnp.maximum(diagonal(central), 0) + weight * mean * mean)
     noise = (16 * error) ** 2 * found.cancelled[:, None] * spread[None]
     sound = (
         in_range(lengths * lengths)
         & (error * cancelled < error_tolerance(sums.dtype) / 2)
-        & (jnp.sum(jnp.abs(vectors) * lengths[None], 1) < 0.25 / rank_tolerance(sums.dtype))
-        & (~found.skipped | jnp.all(found.cross * found.cross <= noise, 1))
+        & (total(jnp.abs(vectors) * lengths[None], 1) < 0.25 / rank_tolerance(sums.dtype))
+        & (~found.skipped | every(found.cross * found.cross <= noise, 1))
     )
-    trusted = sound.all(0) & in_range(weight) & jnp.isfinite(moments.totals.log_weight)
+    trusted = every(sound) & in_range(weight) & jnp.isfinite(moments.totals.log_weight)
     return Design(
         vectors, centered, h, effects, s, lengths, spread, condition, moments.totals, trusted
     )

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from hatrix._kernel.columns import diagonal, total
 from hatrix._kernel.limits import pivot_noise
 
 
@@ -20,12 +21,6 @@ class Elimination(NamedTuple):
     """`(q, b)`: the sum of the squared lengths of its terms, to which rounding is relative."""
     skipped: jax.Array
     """`(q, b)`: the pivots that were too small to eliminate with."""
-
-
-def diagonal(matrix: jax.Array) -> jax.Array:
-    """`(q, b)` from `(q, q, b)`."""
-    q, _, models = matrix.shape
-    return matrix.reshape(q * q, models)[:: q + 1]
 
 
 def eliminate(
@@ -44,13 +39,13 @@ def eliminate(
     def step(j: jax.Array, state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         table, skipped = state
         row = lax.dynamic_index_in_dim(table, j, keepdims=False, allow_negative_indices=False)
+        row = lax.optimization_barrier(row)  # lets XLA update the table in place
         pivot = lax.dynamic_index_in_dim(row, j, keepdims=False, allow_negative_indices=False)
-        cancelled = jnp.sum(jnp.where(index < j, row * row, index == j) * squares, 0)
+        cancelled = total(jnp.where(index < j, row * row, index == j) * squares, 0)
         usable = pivot > pivot_noise(gram.dtype) * cancelled
         if floor is not None:
             usable &= pivot > floor[j]
         multiples = jnp.where((index > j) & usable, row * (1 / pivot), 0)[:, None]
-        row = lax.optimization_barrier(row)  # lets XLA update the table in place
         own_column = (index[:, None] > j) & (index[None] == j)
         table = jnp.where(own_column, -multiples, table - multiples * row[None])
         return table, jnp.where(index == j, ~usable, skipped)
@@ -59,5 +54,5 @@ def eliminate(
     table, skipped = lax.fori_loop(jnp.int32(0), jnp.int32(steps), step, start)
     row, column = index[:, None], index[None]
     vectors = jnp.where((column < row) & (column < steps), table, row == column)
-    cancelled = jnp.sum(vectors * vectors * squares[None], 1)
+    cancelled = total(vectors * vectors * squares[None], 1)
     return Elimination(vectors, diagonal(table), jnp.where(column > row, table, 0), cancelled, skipped)

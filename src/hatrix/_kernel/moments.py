@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from hatrix._execution import einsum, fused_sums
-from hatrix._kernel.rows import UNROLLED, Block
+from hatrix._kernel.columns import UNROLLED
+from hatrix._kernel.rows import Block
 
 PAIR_BYTES = 64 << 20  # the most that the products of pairs of shared columns may take
 

@@ -9,7 +9,8 @@ from hatrix._kernel.design import factor_design
 from hatrix._kernel.exact import accurate_residual
 from hatrix._kernel.limits import sum_error
 from hatrix._kernel.moments import Moments, ResponseMoments, moments, response_moments
-from hatrix._kernel.response import Projected, solve_response, times
+from hatrix._kernel.columns import diagonal, times, total
+from hatrix._kernel.response import Projected, solve_response
 from hatrix._kernel.rows import Block, Rows
 from hatrix._kernel.solution import Solution
 
@@ -24,7 +25,7 @@ def solve_quickly(rows: Rows, *, design_only: bool = False) -> tuple[Solution, j
             return rows.sum(_shared_residual_moments, x_origin, coef)
         # Rows of small weight can exceed this bound, and then only lose the extra precision.
         mean_weight = found.totals.weight / found.totals.nobs.astype(coef.dtype)
-        spread = jnp.diagonal(found.products[:-1, :-1]).T / mean_weight
+        spread = diagonal(found.products)[:-1] / mean_weight
         return rows.sum(_residual_moments, x_origin, coef, jnp.abs(x_origin) + jnp.sqrt(spread))
 
     reread = None if design_only else residual_moments
@@ -47,7 +48,7 @@ def solve_moments(
     def project(y: ResponseMoments, origin: jax.Array | float) -> Projected:
         shift = y.sum / found.totals.weight
         cross = y.cross - found.sums[:-1] * shift
-        leak = -jnp.sum(design.constant_coef * cross, 0)
+        leak = -total(design.constant_coef * cross, 0)
         effects = times(design.vectors, cross, 1)
         return Projected(effects, leak, origin + shift, y.square - y.sum * shift, y.square)
 

@@ -37,7 +37,7 @@ class RaggedRows:
         row = first[:, None] + jnp.arange(self.span, dtype=first.dtype)[None]
         inside = (row >= start[:, None]) & (row < stop[:, None])
         weights = inside if weights is None else jnp.where(inside, weights, jnp.zeros_like(weights))
-        return read_block(X, y, weights, self.omit)
+        return read_block(X, y, weights, omit=self.omit)
 
     def first_row(self) -> tuple[jax.Array, jax.Array]:
         return self._read(self.start, self.stop).first_row()

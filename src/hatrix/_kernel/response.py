@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from hatrix._execution import einsum
+from hatrix._kernel.columns import every, times, total
 from hatrix._kernel.design import Design
 from hatrix._kernel.limits import coef_yardstick, error_tolerance, in_range, rank_tolerance
 from hatrix._kernel.solution import Solution, Status, flag, models_first
@@ -33,13 +33,6 @@ class _Attempt(NamedTuple):
     trusted: jax.Array
 
 
-def times(matrix: jax.Array, vector: jax.Array, axis: int) -> jax.Array:
-    """Contract `vector (p, b)` with one axis of `matrix (p, p, b)`, which may be shared."""
-    if matrix.shape[-1] == 1:
-        return einsum("ji,jb->ib" if axis == 0 else "ij,jb->ib", matrix[..., 0], vector)
-    return jnp.sum(matrix * jnp.expand_dims(vector, 1 - axis), axis)
-
-
 def solve_response(
     design: Design,
     response: Projected,
@@ -55,7 +48,7 @@ def solve_response(
     """
     dtype = response.effects.dtype
     tolerance, totals = error_tolerance(dtype), design.totals
-    row_lengths = jnp.sqrt(jnp.sum(design.vectors * design.vectors, 0))
+    row_lengths = jnp.sqrt(total(design.vectors * design.vectors, 0))
     length = jnp.sqrt(response.spread + totals.weight * response.mean**2)
     h = design.constant_coef
 
@@ -63,19 +56,19 @@ def solve_response(
         # y = ỹ + ȳ·1, and least squares is linear in y.
         step = times(design.vectors, y.effects, 0) + y.mean * h
         offset = y.mean * y.mean * design.constant_rss
-        rss = y.tss - jnp.sum(y.effects * y.effects, 0) + 2 * y.mean * y.leak + offset
+        rss = y.tss - total(y.effects * y.effects, 0) + 2 * y.mean * y.leak + offset
         coef = start + step
 
-        cancelled = y.spread + offset + jnp.sum(step * step * design.spread, 0)
+        cancelled = y.spread + offset + total(step * step * design.spread, 0)
         amplified = error * jnp.sqrt(cancelled) * (design.condition if from_gram else 1)
-        means = error * jnp.sum(jnp.abs(step) * design.lengths, 0) / jnp.sqrt(totals.weight)
+        means = error * total(jnp.abs(step) * design.lengths, 0) / jnp.sqrt(totals.weight)
         coef_error = row_lengths * (amplified + noise) + jnp.abs(h) * means
         sigma = jnp.sqrt(rss / totals.nobs.astype(dtype))
         yardstick = coef_yardstick(coef, sigma * row_lengths, design.condition)
-        rounding = 4 * rank_tolerance(dtype) * (length + jnp.sum(jnp.abs(coef) * design.lengths, 0))
-        stray = (16 * error) ** 2 * y.spread * jnp.sum(h * h * design.spread, 0)
+        rounding = 4 * rank_tolerance(dtype) * (length + total(jnp.abs(coef) * design.lengths, 0))
+        stray = (16 * error) ** 2 * y.spread * total(h * h * design.spread, 0)
         trusted = (
-            jnp.all(coef_error <= tolerance * yardstick, 0)
+            every(coef_error <= tolerance * yardstick, 0)
             & (error * cancelled + noise * jnp.sqrt(rss) < tolerance * rss)
             & (rss > rounding * rounding)  # the careful solver decides what is a perfect fit
             & (~design.centered | (y.leak * y.leak <= stray))
@@ -87,7 +80,7 @@ def solve_response(
     if project_residual is not None:
 
         def refine() -> _Attempt:
-            terms = jnp.sum(jnp.abs(first.coef) * design.lengths, 0)
+            terms = total(jnp.abs(first.coef) * design.lengths, 0)
             noise = 8 * float(jnp.finfo(dtype).eps) ** 1.5 * terms
             second = attempt(project_residual(first.coef), first.coef, noise)
             return jax.tree.map(lambda a, b: jnp.where(first.trusted, a, b), first, second)
@@ -104,7 +97,7 @@ def solve_response(
         coef=best.coef,
         effects=effects,
         rss=best.rss,
-        mss=jnp.sum(effects * effects, 0),
+        mss=total(effects * effects, 0),
         scale=jnp.ones_like(best.rss),
         nobs=totals.nobs,
         log_weight=totals.log_weight,

@@ -1,14 +1,12 @@
 """How the kernel reads rows. Everything it needs from them is a sum or a maximum."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
 
-UNROLLED = 11
-"""Up to this many columns, loops over columns are written out; past it a matrix product wins."""
+from hatrix._kernel.columns import fold
 
 
 class Block(NamedTuple):
@@ -56,18 +54,13 @@ def _first(values: jax.Array, used: jax.Array) -> jax.Array:
     return jnp.take_along_axis(values, index, 1, mode="fill", fill_value=0)[:, 0]
 
 
-def read_block(
-    X: jax.Array, y: jax.Array | None, weights: jax.Array | None, omit: bool
-) -> Block:
+def read_block(X: Any, y: Any, weights: Any = None, offset: Any = None, omit: bool = False) -> Block:
     """The rows as the kernel sees them. With `omit`, an incomplete row gets weight 0."""
     y = jnp.zeros_like(X[:1, :, 0]) if y is None else y
+    y = y if offset is None else y - offset
     if not omit:
         return Block(X, y, weights)
-    if X.shape[-1] <= UNROLLED:
-        gaps = functools.reduce(jnp.logical_or, [jnp.isnan(x) for x in jnp.unstack(X, axis=-1)])
-    else:
-        gaps = jnp.isnan(X).any(-1)
-    complete = ~(gaps | jnp.isnan(y))
+    complete = fold(jnp.logical_and, ~jnp.isnan(X), -1) & ~jnp.isnan(y)
     if weights is None or weights.dtype == bool:
         return Block(X, y, complete if weights is None else complete & weights)
     return Block(X, y, jnp.where(complete & ~jnp.isnan(weights), weights, 0))
@@ -92,18 +85,17 @@ class Rows(Protocol):
 
 
 class DenseRows:
-    """Models whose rows are all in one block."""
+    """Models whose rows are all in one block, which is read anew for each pass."""
 
-    def __init__(self, block: Block) -> None:
-        self.block = block
-        self.span = block.X.shape[1]
+    def __init__(self, read: Callable[[], Block], span: int) -> None:
+        self.read, self.span = read, span
 
     def first_row(self) -> tuple[jax.Array, jax.Array]:
-        return self.block.first_row()
+        return self.read().first_row()
 
     def sum(self, function: Callable, *parameters: Any) -> Any:
-        models = self.block.models
-        results = function(self.block, *parameters)
-        return jax.tree.map(lambda a: jnp.broadcast_to(a, (*a.shape[:-1], models)), results)
+        block = self.read()
+        results = function(block, *parameters)
+        return jax.tree.map(lambda a: jnp.broadcast_to(a, (*a.shape[:-1], block.models)), results)
 
     max = sum

@@ -1,13 +1,14 @@
 """Batches in which every model has the same number of rows: its own design, or a shared one."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hatrix._execution import Operand, evaluate, run
+from hatrix._execution import ABSENT, Operand, evaluate, run
 from hatrix._kernel import (
     Basis,
     Block,
@@ -30,26 +31,33 @@ SPAN = 512
 _DESIGN_FIELDS = ("inverse", "aliased", "centered", "nobs", "log_weight")
 
 
-def solve(X: Operand, y: Operand, weights: Operand, offset: Operand, *, omit: bool) -> Solution:
+def solve(
+    X: Operand,
+    y: Operand = ABSENT,
+    weights: Operand = ABSENT,
+    offset: Operand = ABSENT,
+    *,
+    omit: bool = False,
+    min_norm: bool = False,
+) -> Solution:
     """The solution of each model. Without a `y`, only what concerns the design is meaningful.
 
     What a shared design determines keeps batch axes of length 1.
     """
-    return evaluate(_solve, _tangent, X, y, weights, offset, omit=omit)
+    return evaluate(_solve, _tangent, X, y, weights, offset, omit=omit, min_norm=min_norm)
 
 
-def _solve(X: Operand, y: Operand, weights: Operand, offset: Operand, *, omit: bool) -> Solution:
+def _solve(X: Operand, y: Operand, weights: Operand, offset: Operand, *, omit: bool, **_: bool) -> Solution:
     designs = np.broadcast_shapes(X.batch, weights.batch)
     batch = np.broadcast_shapes(designs, y.batch, offset.batch)
     n, p = X.value.shape[-2:]
     itemsize = np.dtype(X.dtype).itemsize
     scratch = {"scratch": 4 * p * p * itemsize, "retry_scratch": 4 * (n + p) * (p + 3) * itemsize}
     if omit or math.prod(designs) != 1 or math.prod(batch) <= 1:
-        return run(_quick, X, y, weights, offset, retry=_careful, omit=omit, **scratch)
+        return run(_quick, X, y, weights, offset, retry=_careful, lazy=True, omit=omit, **scratch)
 
-    nothing = Operand(None)
     X, weights = X.aligned(len(batch)), weights.aligned(len(batch))
-    design = _solve(X, nothing, weights, nothing, omit=False)
+    design = _solve(X, ABSENT, weights, ABSENT, omit=False)
     basis = run(_basis, X, weights, Operand(design, len(batch)))
     scratch["scratch"] = 4 * p * itemsize
     operands = X, y, weights, offset, Operand(basis, len(batch))
@@ -57,35 +65,34 @@ def _solve(X: Operand, y: Operand, weights: Operand, offset: Operand, *, omit: b
     return solved._replace(**{name: getattr(design, name) for name in _DESIGN_FIELDS})
 
 
-def _response(y: Any, offset: Any) -> Any:
-    return y if offset is None else y - offset
+def _rows(read: Callable, omit: bool) -> Rows:
+    def block_of(omit: bool) -> Block:
+        return read_block(*read(), omit=omit)
 
-
-def _rows(X: Any, y: Any, weights: Any, offset: Any, omit: bool) -> Rows:
-    n = X.shape[1]
+    _, n, p = read()[0].shape
     if n <= TALL:
-        return DenseRows(read_block(X, _response(y, offset), weights, omit))
-    block = read_block(X, _response(y, offset), weights, omit=False)
+        return DenseRows(lambda: block_of(omit), n)
+    block = block_of(omit=False)
     models = block.models
 
     def stack(column: jax.Array) -> jax.Array:
         return jnp.broadcast_to(column, (models, *column.shape[1:])).reshape(1, -1, *column.shape[2:])
 
     start = jnp.arange(models, dtype=jnp.int32) * n
-    blocks = min(-(-n // SPAN), max(1, (1 << 18) // (SPAN * X.shape[2])))
+    blocks = min(-(-n // SPAN), max(1, (1 << 18) // (SPAN * p)))
     return RaggedRows(jax.tree.map(stack, block), start, jnp.full_like(start, n), omit, SPAN, blocks)
 
 
-def _quick(X: Any, y: Any, weights: Any, offset: Any, *, omit: bool) -> tuple[Solution, jax.Array]:
-    return solve_quickly(_rows(X, y, weights, offset, omit), design_only=y is None)
+def _quick(read: Callable, *, omit: bool) -> tuple[Solution, jax.Array]:
+    return solve_quickly(_rows(read, omit), design_only=read()[1] is None)
 
 
 def _careful(X: Any, y: Any, weights: Any, offset: Any, *, omit: bool) -> Solution:
-    return solve_carefully(_rows(X, y, weights, offset, omit))
+    return solve_carefully(_rows(lambda: (X, y, weights, offset), omit))
 
 
 def _basis(X: Any, weights: Any, design: Solution) -> Basis:
-    return make_basis(read_block(X, None, weights, omit=False), design)
+    return make_basis(read_block(X, None, weights), design)
 
 
 def _per_response(solution: Solution) -> Solution:
@@ -93,7 +100,7 @@ def _per_response(solution: Solution) -> Solution:
 
 
 def _on_basis(X: Any, y: Any, weights: Any, offset: Any, basis: Basis) -> tuple[Solution, Any]:
-    solution, trusted = solve_on_basis(Block(X, _response(y, offset), weights), basis)
+    solution, trusted = solve_on_basis(read_block(X, y, weights, offset), basis)
     return _per_response(solution), trusted
 
 
@@ -101,12 +108,13 @@ def _careful_response(X: Any, y: Any, weights: Any, offset: Any, _: Basis) -> So
     return _per_response(_careful(X, y, weights, offset, omit=False))
 
 
-def _tangent(operands: Any, tangents: Any, solution: Solution, *, omit: bool) -> Solution:
+def _tangent(operands: Any, tangents: Any, solution: Solution, *, omit: bool, min_norm: bool) -> Solution:
     ndim = solution.status.ndim
     X, y, weights, offset = (operand.aligned(ndim).value for operand in operands)
     dX, dy, dw, doffset = (tangent.aligned(ndim).value for tangent in tangents)
     if doffset is not None:
         dy = -doffset if dy is None else dy - doffset
-    y = jnp.zeros_like(X[..., 0]) if y is None else _response(y, offset)
-    change = dense_perturbation(read_block(X, y, weights, omit), Block(dX, dy, dw), solution)
-    return solution_tangent(solution, change)
+    y = jnp.zeros_like(X[..., 0]) if y is None else y
+    block = read_block(X, y, weights, offset, omit)
+    change = dense_perturbation(block, Block(dX, dy, dw), solution)
+    return solution_tangent(solution, change, min_norm)

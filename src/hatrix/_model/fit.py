@@ -1,0 +1,300 @@
+"""The result of fitting a batch of linear models."""
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from hatrix._execution import (
+    Array,
+    ArrayLike,
+    Operand,
+    as_arrays,
+    broadcast_batches,
+    data,
+    execute,
+    is_traced,
+    namespace,
+)
+from hatrix._layouts import solve
+from hatrix._model.arguments import choice, per_row, response
+from hatrix._model.describe import describe
+from hatrix._model.results import index_batch, lazy
+from hatrix._statistics import estimates, hypotheses, summaries
+from hatrix._statistics.estimates import Contrast
+from hatrix._statistics.hypotheses import FTest
+from hatrix._statistics.state import State
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Fit:
+    """A batch of fitted linear models, of batch shape `(...)`.
+
+    A frozen pytree that holds no rows. Each attribute is computed when it is first asked for, and
+    is NaN where it is undefined, with the reason in `status`. `fit[i]` indexes the batch.
+    """
+
+    _state: State
+    ginv: str = dataclasses.field(default="drop", metadata={"static": True})
+    cov_type: str = dataclasses.field(default="classical", metadata={"static": True})
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The batch shape."""
+        return self._state.solution.status.shape
+
+    @property
+    def num_columns(self) -> int:
+        """p, the number of columns of the design."""
+        return self._state.solution.coef.shape[-1]
+
+    @lazy
+    def coef(self) -> Array:
+        """`(..., p)`: β̂ = (XᵀX)⁻Xᵀy."""
+        if self.ginv == "min_norm":
+            return apply(self, estimates.min_norm_coef)
+        return self._state.solution.coef
+
+    @lazy
+    def stderr(self) -> Array:
+        """`(..., p)`: the standard errors of the coefficients."""
+        return self._per_coef(estimates.stderr)
+
+    @lazy
+    def tvalue(self) -> Array:
+        """`(..., p)`: each coefficient over its standard error."""
+        return self._per_coef(estimates.tvalue)
+
+    @lazy
+    def pvalue(self) -> Array:
+        """`(..., p)`: two-sided, on `df_resid` degrees of freedom."""
+        return self._per_coef(estimates.pvalue)
+
+    @lazy
+    def log_pvalue(self) -> Array:
+        """`(..., p)`: the natural logarithm of `pvalue`, finite where that underflows."""
+        return self._per_coef(estimates.log_pvalue)
+
+    @lazy
+    def aliased(self) -> Array:
+        """`(..., p)`: whether each column depends on earlier ones."""
+        return apply(self, estimates.aliased)
+
+    @lazy
+    def estimable(self) -> Array:
+        """`(..., p)`: whether each coefficient is the same under every generalized inverse."""
+        return apply(self, estimates.estimable)
+
+    @lazy
+    def cov(self) -> Array:
+        """`(..., p, p)`: the covariance of the coefficients, of the kind in `cov_type`."""
+        return self._per_coef(estimates.covariance)
+
+    @lazy
+    def gram_inverse(self) -> Array:
+        """`(..., p, p)`: the (XᵀWX)⁻ that was used."""
+        return self._per_coef(estimates.gram_inverse)
+
+    @lazy
+    def rss(self) -> Array:
+        """`(...)`: the weighted residual sum of squares."""
+        return apply(self, summaries.rss)
+
+    @lazy
+    def sigma2(self) -> Array:
+        """`(...)`: the unbiased estimate of σ², `rss / df_resid`."""
+        return apply(self, summaries.sigma2)
+
+    @lazy
+    def nobs(self) -> Array:
+        """`(...)`: the number of rows in use."""
+        return apply(self, summaries.nobs)
+
+    @lazy
+    def rank(self) -> Array:
+        """`(...)`: the rank of the design, and 0 for a model that could not be fitted."""
+        return apply(self, summaries.rank)
+
+    @lazy
+    def df_resid(self) -> Array:
+        """`(...)`: `nobs - rank`, and 0 for a model that could not be fitted."""
+        return apply(self, summaries.df_resid)
+
+    @lazy
+    def df_model(self) -> Array:
+        """`(...)`: the numerator degrees of freedom of `fvalue`."""
+        return apply(self, summaries.df_model)
+
+    @lazy
+    def r2(self) -> Array:
+        """`(...)`: R², about the mean if X spans a constant. An offset is taken off y first."""
+        return apply(self, summaries.r2)
+
+    @lazy
+    def adj_r2(self) -> Array:
+        """`(...)`: R² adjusted for degrees of freedom."""
+        return apply(self, summaries.adj_r2)
+
+    @lazy
+    def fvalue(self) -> Array:
+        """`(...)`: F against a constant if X spans one, and otherwise against zero."""
+        return apply(self, summaries.fvalue)
+
+    @lazy
+    def f_pvalue(self) -> Array:
+        """`(...)`: the p-value of `fvalue`."""
+        return apply(self, summaries.f_pvalue)
+
+    @lazy
+    def loglik(self) -> Array:
+        """`(...)`: the maximised Gaussian log-likelihood."""
+        return apply(self, summaries.loglik)
+
+    @lazy
+    def loglik_reml(self) -> Array:
+        """`(...)`: the restricted log-likelihood, as R's `logLik(REML=TRUE)`."""
+        return apply(self, summaries.loglik_reml)
+
+    @lazy
+    def aic(self) -> Array:
+        """`(...)`: Akaike's criterion, counting σ² as a parameter."""
+        return apply(self, summaries.aic)
+
+    @lazy
+    def bic(self) -> Array:
+        """`(...)`: Schwarz's criterion, counting σ² as a parameter."""
+        return apply(self, summaries.bic)
+
+    @lazy
+    def status(self) -> Array:
+        """`(...)`: `Status` bit flags, and 0 for an ordinary fit."""
+        return self._state.solution.status
+
+    def predict(self, X_new: ArrayLike, *, offset: ArrayLike = None) -> Array:
+        """`(..., m)`: the means at `X_new (..., m, p)`, and NaN for a row that is not estimable."""
+        rows = linear_rows(self, X_new, "X_new")
+        return apply(self, estimates.predict, rows, beside(rows, offset, "offset"))
+
+    def residuals(
+        self, X: ArrayLike, y: ArrayLike, *, offset: ArrayLike = None, axis: int = -1
+    ) -> Array:
+        """`(..., n)`: `y` minus the predictions at `X (..., n, p)`. They are not weighted."""
+        rows, (y, offset) = linear_rows(self, X, "X"), as_arrays(y=y, offset=offset)
+        n = rows.value.shape[-2]
+        observed, offset = response(y, n, axis), per_row(offset, n, "offset", axis, y.ndim)
+        operands = beside(rows, observed, "y"), beside(rows, offset, "offset")
+        return apply(self, estimates.residuals, rows, *operands)
+
+    def conf_int(self, level: ArrayLike = 0.95) -> tuple[Array, Array]:
+        """`(lower, upper)`, each `(..., p)`: t intervals for the coefficients."""
+        return self._per_coef(estimates.interval, _alpha(self, level))
+
+    def predict_interval(
+        self,
+        X_new: ArrayLike,
+        kind: str = "mean",
+        level: ArrayLike = 0.95,
+        *,
+        offset: ArrayLike = None,
+        weights: ArrayLike = 1.0,
+    ) -> tuple[Array, Array]:
+        """`(lower, upper)`, each `(..., m)`, for the `"mean"` or a new `"observation"` at `X_new`.
+
+        A new observation has variance σ² over its `weights (..., m)`.
+        """
+        choice("kind", kind, ("mean", "observation"))
+        rows = linear_rows(self, X_new, "X_new")
+        noise = beside(rows, weights if kind == "observation" else None, "weights")
+        operands = _alpha(self, level), rows, beside(rows, offset, "offset"), noise
+        return apply(self, estimates.interval, *operands)
+
+    def contrast(self, L: ArrayLike, value: ArrayLike = 0) -> Contrast:
+        """A t test of Lβ = `value (..., k)` for each row of `L (..., k, p)`."""
+        rows = linear_rows(self, L, "L")
+        return apply(self, estimates.contrast, rows, beside(rows, value, "value"))
+
+    def f_test(self, L: ArrayLike, value: ArrayLike = 0) -> FTest:
+        """One F test of Lβ = `value (..., k)`, for `L (..., k, p)`.
+
+        Redundant rows count in no degree of freedom. The test is NaN if a row is not estimable,
+        or if the rows contradict each other.
+        """
+        rows = linear_rows(self, L, "L")
+        redundancy = Operand(solve(rows.map(lambda a: a.swapaxes(-1, -2))), rows.ndim)
+        return apply(self, hypotheses.f_test, rows, beside(rows, value, "value"), redundancy)
+
+    def _per_coef(self, function: Callable, *operands: Operand) -> Any:
+        return apply(self, function, *operands, min_norm=self.ginv == "min_norm")
+
+    def __getitem__(self, key: Any) -> "Fit":
+        state = index_batch(self._state, self.shape, key)
+        return dataclasses.replace(self, _state=state)
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("This Fit is a single model, with no batch axis.")
+        return self.shape[0]
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __iter__(self) -> Iterator["Fit"]:
+        return (self[i] for i in range(len(self)))
+
+    def __reduce__(self) -> tuple[type, tuple]:
+        return Fit, (self._state, self.ginv, self.cov_type)
+
+    def __repr__(self) -> str:
+        leaves = jax.tree.leaves(self._state)
+        if is_traced(leaves) or not all(isinstance(a, np.ndarray | jax.Array) for a in leaves):
+            return f"Fit(ginv={self.ginv!r}, cov_type={self.cov_type!r})"
+        return describe(self)
+
+
+def precision(fit: Fit) -> np.dtype:
+    """The precision of a fit."""
+    return np.dtype(fit._state.solution.rss.dtype)
+
+
+def apply(fit: Fit, function: Callable, *operands: Operand, scratch: int = 0, **options: Any) -> Any:
+    """Apply `function(state, *operands)` to each model of a fit."""
+    state = Operand(fit._state, len(fit.shape))
+    broadcast_batches(fit=fit.shape, **{f"argument {i + 1}": a.batch for i, a in enumerate(operands)})
+    if namespace(state, operands) is not np:  # JAX's rules decide the precision
+        dtype = jax.dtypes.canonicalize_dtype(precision(fit))
+        operands = tuple(dataclasses.replace(a, dtype=a.dtype and dtype) for a in operands)
+    rows = max([fit.num_columns] + [a.value.shape[a.ndim] for a in operands if _has_rows(a)])
+    return execute(function, state, *operands, scratch=scratch + 32 * rows, **options)
+
+
+def _has_rows(operand: Operand) -> bool:
+    return getattr(operand.value, "ndim", 0) > operand.ndim
+
+
+def linear_rows(fit: Fit, L: ArrayLike, name: str) -> Operand:
+    """Rows `(..., k, p)` to multiply the coefficients with. A vector is one row."""
+    (L,) = as_arrays(**{name: L})
+    if L is None or L.ndim == 0 or L.shape[-1] != fit.num_columns:
+        raise ValueError(
+            f"{name} must have shape (..., rows, {fit.num_columns}), with a column for each "
+            f"coefficient (the intercept too), but got {np.shape(L)}."
+        )
+    rows = data(L[None] if L.ndim == 1 else L, 2, precision(fit))
+    broadcast_batches(**{"the fit": fit.shape, name: rows.batch})
+    return rows
+
+
+def beside(rows: Operand, values: ArrayLike, name: str) -> Operand:
+    """One value for each of these rows, or None."""
+    (values,) = as_arrays(**{name: values})
+    return data(per_row(values, rows.value.shape[-2], name), 1, rows.dtype)
+
+
+def _alpha(fit: Fit, level: ArrayLike) -> Operand:
+    (level,) = as_arrays(level=level)
+    if not is_traced(level) and not np.all((np.asarray(level) > 0) & (np.asarray(level) < 1)):
+        raise ValueError(f"level must lie between 0 and 1, such as 0.95, but got {level}.")
+    return data(namespace(level).asarray(1 - level), 0, precision(fit))
