@@ -1,3 +1,14 @@
+import os
+
 import jax
 
+# Four CPU devices to shard over. They cost nothing where a test does not use them.
+jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_enable_x64", True)
+os.environ.setdefault("MPLBACKEND", "Agg")
+
+
+def pytest_configure(config):
+    """Most of the suite's time is compilation, so workers and later runs share the results."""
+    jax.config.update("jax_compilation_cache_dir", str(config.rootpath / ".jax_cache"))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
+import polars
 import pytest
 
 ROOT = Path(os.environ.get("HATRIX_REFERENCE", Path(__file__).parents[2] / "shared" / "reference"))
@@ -22,9 +22,16 @@ def _json(*parts):
     return json.loads(ROOT.joinpath(*parts).read_text())
 
 
+def _csv(path):
+    """With correctly rounded numbers, which the default parser of older pandas does not give."""
+    return polars.read_csv(path, infer_schema_length=None).to_pandas()
+
+
 def r_names(kind="lm"):
     """The names of R's cases of one kind, for `parametrize`."""
-    return _cases(lambda: [n for n in _json("r", "index.json")["cases"] if r_case(n)["kind"] == kind])
+    return _cases(
+        lambda: [n for n in _json("r", "index.json")["cases"] if r_case(n)["kind"] == kind]
+    )
 
 
 def r_case(name):
@@ -32,7 +39,7 @@ def r_case(name):
 
 
 def r_frame(file):
-    return pd.read_csv(ROOT / "r" / file, float_precision="round_trip")
+    return _csv(ROOT / "r" / file)
 
 
 def numbers(values):
@@ -68,7 +75,7 @@ def nist_names(kind):
 
 def nist_case(kind, name):
     case = _json("nist", kind, "certified.json")[name]
-    return case, pd.read_csv(ROOT / "nist" / kind / case["file"], float_precision="round_trip")
+    return case, _csv(ROOT / "nist" / kind / case["file"])
 
 
 def nist_regression(name):

@@ -1,5 +1,12 @@
 """Thousands to millions of linear models at once, in JAX."""
 
+from hatrix._inference.anova import Anova, anova
+from hatrix._inference.compare import Comparison, compare
+from hatrix._inference.diagnostics import ChiSquareTest, breusch_pagan, durbin_watson, vif
+from hatrix._inference.influence import Influence, influence
+from hatrix._inference.manova import Manova, manova
+from hatrix._inference.moderate import Moderated, moderate
+from hatrix._inference.multiple import adjust_pvalues
 from hatrix._kernel import Status
 from hatrix._model.fit import Fit
 from hatrix._model.gls import gls
@@ -12,17 +19,32 @@ from hatrix._statistics.hypotheses import FTest
 
 __all__ = [
     "MLE",
+    "Anova",
+    "ChiSquareTest",
+    "Comparison",
     "Contrast",
     "FTest",
     "Fit",
+    "Influence",
+    "Manova",
+    "Moderated",
     "Projection",
     "Status",
     "add_intercept",
+    "adjust_pvalues",
+    "anova",
+    "breusch_pagan",
+    "compare",
+    "durbin_watson",
     "gls",
+    "influence",
     "information",
     "loglik",
+    "manova",
     "mle",
+    "moderate",
     "ols",
     "projection",
     "score",
+    "vif",
 ]

@@ -106,7 +106,9 @@ def test_units_change_nothing(dtype):
     assert fit.tvalue.dtype == dtype
     assert not fit.status.any()
     for values in (fit.tvalue, fit.r2, fit.fvalue):
-        np.testing.assert_allclose(values[1:] / values[0], 1, 2e-4 if dtype == np.float32 else 1e-11)
+        np.testing.assert_allclose(
+            values[1:] / values[0], 1, 2e-4 if dtype == np.float32 else 1e-11
+        )
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
@@ -144,4 +146,6 @@ def test_rounding_does_not_pile_up_in_a_tall_model(dtype):
     centered -= centered.mean(0)
     slopes, rss, *_ = np.linalg.lstsq(centered[:, :2], centered[:, 2])
     fit = hx.ols(X, y)
-    assert min(digits(fit.coef[1:], slopes), digits(fit.rss, rss)) >= (12 if dtype == float else 4.5)
+    assert min(digits(fit.coef[1:], slopes), digits(fit.rss, rss)) >= (
+        12 if dtype == float else 4.5
+    )

@@ -63,7 +63,10 @@ def test_robust_covariances(name):
     kinds = {f"hc{i}": {"cov": f"HC{i}"} for i in range(4)}
     kinds["newey_west"] = {"cov": "HAC", "lags": expected["newey_west_lag"]}
     if case["cluster"]:
-        kinds["cluster_hc1"] = {"cov": "cluster", "clusters": r_frame(case["data"])[case["cluster"]]}
+        kinds["cluster_hc1"] = {
+            "cov": "cluster",
+            "clusters": r_frame(case["data"])[case["cluster"]],
+        }
     for key, kind in kinds.items():
         fit = hx.ols(X, y, **options, **kind)
         if expected[key] is None:

@@ -71,7 +71,11 @@ def test_each_model_is_fitted_as_if_alone(order):
 @pytest.mark.parametrize("weights", [[1, 1, 1, 1, 0, 0], np.arange(6) < 4])
 def test_zero_weights_count_in_no_df(weights):
     fit = hx.ols(X, Y, weights=weights)
-    close([*fit.coef, fit.df_resid, fit.stderr[1], fit.loglik], [1.1, 1.1, 2, 0.5196152, -4.889669], 1e-6)
+    close(
+        [*fit.coef, fit.df_resid, fit.stderr[1], fit.loglik],
+        [1.1, 1.1, 2, 0.5196152, -4.889669],
+        1e-6,
+    )
 
 
 def test_weights_are_not_counts():

@@ -104,7 +104,9 @@ def evaluate(function: Callable, derivative: Callable, *operands: Operand, **opt
 
 def execute(function: Callable, *operands: Operand, scratch: int = 0, **options: Any) -> Any:
     """Apply a differentiable tile function to every model, under any transformation or none."""
-    return evaluate(_tiled, _untiled_jvp, *operands, tile=_bind(function, **options), scratch=scratch)
+    return evaluate(
+        _tiled, _untiled_jvp, *operands, tile=_bind(function, **options), scratch=scratch
+    )
 
 
 def _in_host_memory(leaves: Sequence[Any]) -> bool:

@@ -4,7 +4,7 @@ Inside the kernel, rows have the model axis first and every small vector or matr
 that the p×p algebra vectorises across models. A `Solution` leaves with the model axis first.
 """
 
-from hatrix._kernel.basis import Basis, make_basis, fitted_rows, solve_on_basis
+from hatrix._kernel.basis import Basis, fitted_rows, make_basis, solve_on_basis
 from hatrix._kernel.careful import solve_carefully
 from hatrix._kernel.columns import column_products, every, row_products, total
 from hatrix._kernel.derivative import Perturbation, dense_perturbation, solution_tangent
@@ -18,6 +18,7 @@ from hatrix._kernel.solution import FAILED, Solution, Status, flag
 from hatrix._kernel.subspace import length, null_basis, orthonormalize, triangular_factor
 
 __all__ = [
+    "FAILED",
     "Basis",
     "Block",
     "DenseRows",
@@ -27,28 +28,27 @@ __all__ = [
     "Rows",
     "Solution",
     "Status",
-    "FAILED",
-    "flag",
     "column_products",
-    "every",
-    "row_products",
-    "total",
+    "dense_perturbation",
     "epsilon",
     "error_tolerance",
+    "every",
+    "fitted_rows",
+    "flag",
     "is_double",
     "length",
+    "make_basis",
     "null_basis",
     "orthonormalize",
-    "triangular_factor",
-    "dense_perturbation",
-    "make_basis",
-    "fitted_rows",
     "power_of_two",
     "rank_tolerance",
     "read_block",
+    "row_products",
     "solution_tangent",
     "solve_carefully",
     "solve_moments",
     "solve_on_basis",
     "solve_quickly",
+    "total",
+    "triangular_factor",
 ]

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from hatrix._execution import einsum, fused_sums
-from hatrix._kernel.design import Design
 from hatrix._kernel.columns import column_products, diagonal, row_products
+from hatrix._kernel.design import Design
 from hatrix._kernel.eliminate import eliminate
 from hatrix._kernel.exact import accurate_product, accurate_residual
 from hatrix._kernel.limits import in_range, is_double, sum_error
@@ -92,6 +92,7 @@ def make_basis(block: Block, solution: Solution) -> Basis:
         return h, accurate_residual(X, ones, h, bound)
 
     h, residual = lax.fori_loop(0, 3, refine, (jnp.zeros_like(bound), ones + 0 * Q[..., 0]))
+    residual -= row_products(Q, effects_of(residual))  # what the rounding of h left behind
     residual = jnp.where(solution.centered[:, None], 0, residual)
     readers = jnp.concatenate([Q, residual[..., None], ones[..., None]], -1)
     lengths = jnp.sqrt(block.weighted(X * X).sum(1))

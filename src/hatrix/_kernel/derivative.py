@@ -86,7 +86,10 @@ def dense_perturbation(
     pushed -= weighted(spread(add_up(pushed) * share)[..., None] * jnp.ones_like(y))
     cross = column_products(X, pushed)
     if dX is not None:
-        tilt, cross = total(column_products(dX, weighted(e))), cross + column_products(dX, weighted(v))
+        tilt, cross = (
+            total(column_products(dX, weighted(e))),
+            cross + column_products(dX, weighted(v)),
+        )
     if dX is not None or dw is not None:
         parts = [] if dX is None else [dX if w is None else w[..., None] * dX]
         parts += [] if dw is None else [dw[..., None] / 2 * X]

@@ -55,4 +55,6 @@ def eliminate(
     row, column = index[:, None], index[None]
     vectors = jnp.where((column < row) & (column < steps), table, row == column)
     cancelled = total(vectors * vectors * squares[None], 1)
-    return Elimination(vectors, diagonal(table), jnp.where(column > row, table, 0), cancelled, skipped)
+    return Elimination(
+        vectors, diagonal(table), jnp.where(column > row, table, 0), cancelled, skipped
+    )

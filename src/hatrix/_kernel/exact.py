@@ -27,9 +27,7 @@ def _on_grid(values: jax.Array, bound: jax.Array, bits: int) -> jax.Array:
     return lax.round(values * (1 / step), lax.RoundingMethod.TO_NEAREST_EVEN) * step
 
 
-def _split_factors(
-    A: jax.Array, U: jax.Array, bound: jax.Array
-) -> tuple[jax.Array, jax.Array]:
+def _split_factors(A: jax.Array, U: jax.Array, bound: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The coarse parts of `A (b, m, q)` and `U (b, k, q)`, for |A| ≤ `bound (b, q)`.
 
     All q terms of a product lie on one grid, so they add up exactly.

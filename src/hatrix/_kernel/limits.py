@@ -53,6 +53,7 @@ def coef_yardstick(coef: jax.Array, stderr: jax.Array, condition: jax.Array) -> 
     """What a coefficient's error is relative to.
 
     A coefficient can be near 0 by chance, and is then judged by its standard error. Collinearity
-    inflates that, so it counts for less as the condition number grows.
+    inflates that, so it counts for less as the condition number grows, and then for nothing.
     """
-    return jnp.maximum(jnp.abs(coef), stderr * jnp.minimum(1, 4 / condition))
+    share = jnp.where(condition < 128, jnp.minimum(1, 4 / condition), 0)
+    return jnp.maximum(jnp.abs(coef), stderr * share)

@@ -5,11 +5,11 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
+from hatrix._kernel.columns import diagonal, times, total
 from hatrix._kernel.design import factor_design
 from hatrix._kernel.exact import accurate_residual
 from hatrix._kernel.limits import sum_error
 from hatrix._kernel.moments import Moments, ResponseMoments, moments, response_moments
-from hatrix._kernel.columns import diagonal, times, total
 from hatrix._kernel.response import Projected, solve_response
 from hatrix._kernel.rows import Block, Rows
 from hatrix._kernel.solution import Solution

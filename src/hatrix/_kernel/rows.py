@@ -54,7 +54,9 @@ def _first(values: jax.Array, used: jax.Array) -> jax.Array:
     return jnp.take_along_axis(values, index, 1, mode="fill", fill_value=0)[:, 0]
 
 
-def read_block(X: Any, y: Any, weights: Any = None, offset: Any = None, omit: bool = False) -> Block:
+def read_block(
+    X: Any, y: Any, weights: Any = None, offset: Any = None, omit: bool = False
+) -> Block:
     """The rows as the kernel sees them. With `omit`, an incomplete row gets weight 0."""
     y = jnp.zeros_like(X[:1, :, 0]) if y is None else y
     y = y if offset is None else y - offset

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hatrix._execution import ABSENT, Operand, evaluate, run
+from hatrix._execution import ABSENT, Operand, evaluate, is_traced, run
 from hatrix._kernel import (
     Basis,
     Block,
@@ -27,6 +27,7 @@ from hatrix._kernel import (
 
 TALL = 8192  # a model with more rows is summed in blocks, which keeps rounding from piling up
 SPAN = 512
+SHORT = 1024  # up to here a single model takes no longer to fit than to hand over to JAX
 
 _DESIGN_FIELDS = ("inverse", "aliased", "centered", "nobs", "log_weight")
 
@@ -47,12 +48,16 @@ def solve(
     return evaluate(_solve, _tangent, X, y, weights, offset, omit=omit, min_norm=min_norm)
 
 
-def _solve(X: Operand, y: Operand, weights: Operand, offset: Operand, *, omit: bool, **_: bool) -> Solution:
+def _solve(
+    X: Operand, y: Operand, weights: Operand, offset: Operand, *, omit: bool, **_: bool
+) -> Solution:
     designs = np.broadcast_shapes(X.batch, weights.batch)
     batch = np.broadcast_shapes(designs, y.batch, offset.batch)
     n, p = X.value.shape[-2:]
     itemsize = np.dtype(X.dtype).itemsize
     scratch = {"scratch": 4 * p * p * itemsize, "retry_scratch": 4 * (n + p) * (p + 3) * itemsize}
+    if not is_traced(X) and n <= SHORT and math.prod(batch) == 1:
+        X, y, weights, offset = _padded(X, y, weights, offset)
     if omit or math.prod(designs) != 1 or math.prod(batch) <= 1:
         return run(_quick, X, y, weights, offset, retry=_careful, lazy=True, omit=omit, **scratch)
 
@@ -63,6 +68,22 @@ def _solve(X: Operand, y: Operand, weights: Operand, offset: Operand, *, omit: b
     operands = X, y, weights, offset, Operand(basis, len(batch))
     solved = run(_on_basis, *operands, retry=_careful_response, **scratch)
     return solved._replace(**{name: getattr(design, name) for name in _DESIGN_FIELDS})
+
+
+def _padded(X: Operand, y: Operand, weights: Operand, offset: Operand) -> list[Operand]:
+    """A short model with rows of weight 0 added, so that a new n seldom compiles anything."""
+    n = X.value.shape[-2]
+    rows = next(size for size in (64, 256, SHORT) if n <= size)
+
+    def pad(operand: Operand, core: int) -> Operand:
+        if operand.value is None:
+            return operand
+        padded = np.zeros((*operand.batch, rows, *operand.value.shape[operand.ndim + 1 :]), X.dtype)
+        padded[(..., slice(n), *[slice(None)] * (core - 1))] = operand.value
+        return Operand(padded, operand.ndim, X.dtype)
+
+    weights = Operand(np.ones(n)) if weights.value is None else weights
+    return [pad(X, 2), pad(y, 1), pad(weights, 1), pad(offset, 1)]
 
 
 def _rows(read: Callable, omit: bool) -> Rows:
@@ -76,11 +97,15 @@ def _rows(read: Callable, omit: bool) -> Rows:
     models = block.models
 
     def stack(column: jax.Array) -> jax.Array:
-        return jnp.broadcast_to(column, (models, *column.shape[1:])).reshape(1, -1, *column.shape[2:])
+        return jnp.broadcast_to(column, (models, *column.shape[1:])).reshape(
+            1, -1, *column.shape[2:]
+        )
 
     start = jnp.arange(models, dtype=jnp.int32) * n
     blocks = min(-(-n // SPAN), max(1, (1 << 18) // (SPAN * p)))
-    return RaggedRows(jax.tree.map(stack, block), start, jnp.full_like(start, n), omit, SPAN, blocks)
+    return RaggedRows(
+        jax.tree.map(stack, block), start, jnp.full_like(start, n), omit, SPAN, blocks
+    )
 
 
 def _quick(read: Callable, *, omit: bool) -> tuple[Solution, jax.Array]:
@@ -108,7 +133,9 @@ def _careful_response(X: Any, y: Any, weights: Any, offset: Any, _: Basis) -> So
     return _per_response(_careful(X, y, weights, offset, omit=False))
 
 
-def _tangent(operands: Any, tangents: Any, solution: Solution, *, omit: bool, min_norm: bool) -> Solution:
+def _tangent(
+    operands: Any, tangents: Any, solution: Solution, *, omit: bool, min_norm: bool
+) -> Solution:
     ndim = solution.status.ndim
     X, y, weights, offset = (operand.aligned(ndim).value for operand in operands)
     dX, dy, dw, doffset = (tangent.aligned(ndim).value for tangent in tangents)

@@ -70,7 +70,9 @@ def design(X: Array, name: str = "X") -> tuple[int, int]:
             f"single predictor, pass {name}[..., None] or hx.add_intercept({name})."
         )
     if X.shape[-1] == 0:
-        raise ValueError(f"{name} has shape {X.shape}, with no columns. A model needs at least one.")
+        raise ValueError(
+            f"{name} has shape {X.shape}, with no columns. A model needs at least one."
+        )
     return X.shape[-2:]
 
 
@@ -84,7 +86,9 @@ def response(y: Array, n: int, axis: int, name: str = "y") -> Array:
         if y.shape[-2:] == (n, 1):
             remedy = f"Pass {name}[..., 0] for a column vector, or axis={y.ndim - 2}."
         elif n in y.shape:
-            remedy = f"If the observations are on axis {y.shape.index(n)}, pass axis={y.shape.index(n)}."
+            remedy = (
+                f"If the observations are on axis {y.shape.index(n)}, pass axis={y.shape.index(n)}."
+            )
         else:
             remedy = "They must have the same observations."
         raise ValueError(
@@ -124,7 +128,10 @@ def read_problem(
     observed = response(y, n, axis)
     # A plain number does not decide the precision.
     dtype = working_dtype(X, y, *(a for a in (weights, offset) if a is not None and a.ndim))
-    weights, offset = per_row(weights, n, "weights", axis, y.ndim), per_row(offset, n, "offset", axis, y.ndim)
+    weights, offset = (
+        per_row(weights, n, "weights", axis, y.ndim),
+        per_row(offset, n, "offset", axis, y.ndim),
+    )
     mask = weights is not None and weights.dtype == bool
     problem = Problem(
         data(X, 2, dtype),
@@ -159,7 +166,10 @@ def _with_unused_row(problem: Problem) -> Problem:
 
 def _find_missing(X: Any, y: Any, weights: Any, offset: Any) -> jax.Array:
     used = True if weights is None else weights != 0
-    columns = [jnp.isnan(X).any(-1), *(False if a is None else jnp.isnan(a) for a in (y, weights, offset))]
+    columns = [
+        jnp.isnan(X).any(-1),
+        *(False if a is None else jnp.isnan(a) for a in (y, weights, offset)),
+    ]
     found = jnp.broadcast_arrays(*(jnp.atleast_2d(gaps & used).any(-1) for gaps in columns))
     return jnp.stack(found, -1)
 

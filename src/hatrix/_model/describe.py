@@ -23,7 +23,9 @@ def flag_counts(status: Any) -> dict[str, int]:
 
 def text_table(header: Sequence[str], rows: Sequence[Sequence[Any]]) -> str:
     """Aligned columns: the first to the left, the others to the right."""
-    cells = [list(header)] + [[c if isinstance(c, str) else f"{c:.4g}" for c in row] for row in rows]
+    cells = [list(header)] + [
+        [c if isinstance(c, str) else f"{c:.4g}" for c in row] for row in rows
+    ]
     first, *widths = (max(map(len, column)) for column in zip(*cells, strict=True))
     lines = ([row[0].ljust(first), *map(str.rjust, row[1:], widths)] for row in cells)
     return "\n".join("  ".join(line).rstrip() for line in lines)

@@ -254,15 +254,25 @@ class Fit:
         return describe(self)
 
 
+def require_fit(fit: Any, name: str = "fit") -> Fit:
+    if not isinstance(fit, Fit):
+        raise TypeError(f"{name} must be a Fit, as hx.ols returns, but got {type(fit).__name__}.")
+    return fit
+
+
 def precision(fit: Fit) -> np.dtype:
     """The precision of a fit."""
     return np.dtype(fit._state.solution.rss.dtype)
 
 
-def apply(fit: Fit, function: Callable, *operands: Operand, scratch: int = 0, **options: Any) -> Any:
+def apply(
+    fit: Fit, function: Callable, *operands: Operand, scratch: int = 0, **options: Any
+) -> Any:
     """Apply `function(state, *operands)` to each model of a fit."""
     state = Operand(fit._state, len(fit.shape))
-    broadcast_batches(fit=fit.shape, **{f"argument {i + 1}": a.batch for i, a in enumerate(operands)})
+    broadcast_batches(
+        fit=fit.shape, **{f"argument {i + 1}": a.batch for i, a in enumerate(operands)}
+    )
     if namespace(state, operands) is not np:  # JAX's rules decide the precision
         dtype = jax.dtypes.canonicalize_dtype(precision(fit))
         operands = tuple(dataclasses.replace(a, dtype=a.dtype and dtype) for a in operands)

@@ -53,7 +53,9 @@ def gls(
     observed = execute(_whiten, whitener, data(problem.y.value[..., None, :], 2, dtype))
     rows = data(design.swapaxes(-1, -2), 2, dtype), data(observed[..., 0, :], 1, dtype)
     solution = solve(*rows, data(weights, 1, dtype), min_norm=min_norm)
-    log_weight = execute(_add, Operand(solution.log_weight, solution.status.ndim), data(correction, 0))
+    log_weight = execute(
+        _add, Operand(solution.log_weight, solution.status.ndim), data(correction, 0)
+    )
     return Fit(State(solution._replace(log_weight=log_weight)), ginv)
 
 

@@ -19,7 +19,11 @@ def encode(labels: ArrayLike, name: str) -> tuple[np.ndarray, np.ndarray]:
     if array.dtype.kind in "iu" and array.size:
         low, high = int(array.min()), int(array.max())
         if high - low < 4 * array.size and high < 1 << 62:  # counting beats sorting
-            shifted = array.astype(np.intp, copy=False) - low if low else array.astype(np.intp, copy=False)
+            shifted = (
+                array.astype(np.intp, copy=False) - low
+                if low
+                else array.astype(np.intp, copy=False)
+            )
             present = np.bincount(shifted.ravel()) > 0
             codes = shifted if present.all() else (np.cumsum(present) - 1)[shifted]
             return (np.flatnonzero(present) + low).astype(array.dtype), codes

@@ -77,7 +77,9 @@ def _for_each_model(statistic: Callable, coef: Any, sigma2: Any, X: Any, y: Any)
     n, p = design(X)
     if coef.shape[-1:] != (p,):
         raise ValueError(f"coef must have shape (..., {p}) to match X, but got {coef.shape}.")
-    dtype = working_dtype(coef, X, y, sigma2 if sigma2.ndim or isinstance(sigma2, jax.Array) else None)
+    dtype = working_dtype(
+        coef, X, y, sigma2 if sigma2.ndim or isinstance(sigma2, jax.Array) else None
+    )
     operands = {
         "coef": data(coef, 1, dtype),
         "sigma2": data(sigma2, 0, dtype),

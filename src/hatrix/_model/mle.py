@@ -73,7 +73,9 @@ def mle(
     if coef is not None and coef.shape[-1:] != (p,):
         raise ValueError(f"init must have shape (..., {p}) to match X, but got {coef.shape}.")
     start = data(coef, 1, dtype), data(sigma2, 0, dtype)
-    broadcast_batches(X=problem.X.batch, y=problem.y.batch, init=start[0].batch, sigma2=start[1].batch)
+    broadcast_batches(
+        X=problem.X.batch, y=problem.y.batch, init=start[0].batch, sigma2=start[1].batch
+    )
     options = {"optimizer": optimizer, "max_steps": count("max_steps", max_steps, minimum=0)}
     return evaluate(_maximize, _tangent, problem.X, problem.y, *start, **options)
 
@@ -96,7 +98,9 @@ def _tile(design: Solution, X: Any, y: Any, coef: Any, sigma2: Any, **options: A
         return _climb(Q, target, jnp.log(positive(finite(variance))), **options)
 
     Q = orthonormal_basis(design, X)
-    effects, log_variance, value, converged, steps = per_model(climb, Q, left / scale[:, None], variance)
+    effects, log_variance, value, converged, steps = per_model(
+        climb, Q, left / scale[:, None], variance
+    )
     return MLE(
         only(valid[:, None], coef + row_products(design.live_inverse, effects) * scale[:, None]),
         only(valid, jnp.exp(log_variance) * scale * scale),

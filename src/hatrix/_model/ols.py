@@ -1,5 +1,8 @@
 """Least squares for a batch of models."""
 
+from collections.abc import Callable
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -124,3 +127,10 @@ def with_covariance(
         sandwich, *operands, scratch=2 * problem.row_bytes, omit=problem.omit, kind=cov, lags=lags
     )
     return State(solution._replace(status=status), robust)
+
+
+def on_fitted_rows(function: Callable, problem: Problem) -> Any:
+    """Fit each model, and apply `function(solution, X, y, weights, offset, omit=)` to it."""
+    solution = solve(*problem.rows, omit=problem.omit)
+    operands = Operand(solution, solution.status.ndim), *problem.rows
+    return execute(function, *operands, scratch=2 * problem.row_bytes, omit=problem.omit)

@@ -86,16 +86,22 @@ def standard_errors(state: State, L: jax.Array | None) -> tuple[jax.Array, jax.A
     unit, meat = load / positive(size)[..., None], state.sandwich.meat
     variance = total(einsum("bki,bij->bkj", unit, meat) * unit, -1)
     # Clusters can cancel a variance exactly, and rounding must not pass for a tiny one.
-    noise = 16 * epsilon(meat.dtype) * total(einsum("bki,bij->bkj", abs(unit), abs(meat)) * abs(unit), -1)
-    variance = jnp.where(variance > noise + 1e-6 * epsilon(meat.dtype) * state.variance[:, None], variance, 0)
+    noise = (
+        16
+        * epsilon(meat.dtype)
+        * total(einsum("bki,bij->bkj", abs(unit), abs(meat)) * abs(unit), -1)
+    )
+    variance = jnp.where(
+        variance > noise + 1e-6 * epsilon(meat.dtype) * state.variance[:, None], variance, 0
+    )
     return size * root(variance) * solution.scale[:, None], is_visible(state, unit)
 
 
-def _estimates(solution: Solution, L: jax.Array | None) -> jax.Array:
+def point_estimates(solution: Solution, L: jax.Array | None) -> jax.Array:
     return solution.finite_coef if L is None else row_products(finite(L), solution.finite_coef)
 
 
-def _reported(solution: Solution, L: jax.Array | None, min_norm: bool) -> jax.Array:
+def reported(solution: Solution, L: jax.Array | None, min_norm: bool) -> jax.Array:
     """Like R, "drop" reports each coefficient of the model without its aliased columns."""
     if L is None and not min_norm:
         return ~solution.aliased & ~solution.failed[:, None]
@@ -131,13 +137,13 @@ def covariance(state: State, *, min_norm: bool) -> jax.Array:
     else:
         left = einsum("bik,bkj->bij", T, state.sandwich.meat)
     cov = einsum("bik,bjk->bij", left, T)
-    defined = _reported(solution, None, min_norm) & standard_errors(state, None)[1]
+    defined = reported(solution, None, min_norm) & standard_errors(state, None)[1]
     return only(defined[:, :, None] & defined[:, None], (cov + cov.swapaxes(1, 2)) / 2)
 
 
 def stderr(state: State, L: jax.Array | None = None, *, min_norm: bool = False) -> jax.Array:
     errors, defined = standard_errors(state, L)
-    return only(defined & _reported(state.solution, L, min_norm), errors)
+    return only(defined & reported(state.solution, L, min_norm), errors)
 
 
 def t_statistic(estimate: jax.Array, error: jax.Array) -> jax.Array:
@@ -164,7 +170,7 @@ def t_tests(estimate: jax.Array, error: jax.Array, df: jax.Array, value: Array =
 
 
 def predict(state: State, L: jax.Array, offset: jax.Array | None = None) -> jax.Array:
-    means = only(is_estimable(state.solution, L), _estimates(state.solution, L))
+    means = only(is_estimable(state.solution, L), point_estimates(state.solution, L))
     return means if offset is None else means + offset
 
 
@@ -189,11 +195,11 @@ def interval(
     """t intervals for Lβ + offset or, given their `weights`, for new observations there."""
     solution = state.solution
     errors, defined = standard_errors(state, L)
-    defined = defined & _reported(solution, L, min_norm)
+    defined = defined & reported(solution, L, min_norm)
     if weights is not None:
         noise = (root(state.variance) * solution.scale)[:, None] / jnp.sqrt(positive(weights))
         errors = length(jnp.stack(jnp.broadcast_arrays(errors, noise), -1))
         defined = defined & (weights > 0)
-    center = _estimates(solution, L) + (0 if offset is None else offset)
+    center = point_estimates(solution, L) + (0 if offset is None else offset)
     half = t_critical(alpha, positive(state.df))[:, None] * errors
     return only(defined, center - half), only(defined, center + half)

@@ -66,7 +66,9 @@ def sandwich(
             left = jnp.where(pinned, 1, 1 - leverage)
             squares = jnp.where(pinned, 0, squares / (left if kind == "HC2" else left * left))
             held = lax.stop_gradient((Q, block.weighted(pinned.astype(dtype))))
-            blind = lax.cond(pinned.any(), _outer, lambda Q, _: 0 * _outer(Q[:, :1], _[:, :1]), *held)
+            blind = lax.cond(
+                pinned.any(), _outer, lambda Q, _: 0 * _outer(Q[:, :1], _[:, :1]), *held
+            )
         meat = _outer(Q, squares)
     undefined = jnp.any(blind != 0, (1, 2)) & ~solution.failed
     status = solution.status | flag(undefined, Status.COVARIANCE_UNDEFINED)
