@@ -10,10 +10,14 @@ from hatrix._inference.multiple import adjust_pvalues
 from hatrix._kernel import Status
 from hatrix._model.fit import Fit
 from hatrix._model.gls import gls
+from hatrix._model.groups import ols_groups
 from hatrix._model.likelihood import information, loglik, score
 from hatrix._model.mle import MLE, mle
 from hatrix._model.ols import add_intercept, ols
 from hatrix._model.projection import Projection, projection
+from hatrix._model.rolling import ols_rolling
+from hatrix._model.scan import ScanHits, ols_scan
+from hatrix._model.stream import PartialFit, ols_stream, partial_fit
 from hatrix._statistics.estimates import Contrast
 from hatrix._statistics.hypotheses import FTest
 
@@ -28,7 +32,9 @@ __all__ = [
     "Influence",
     "Manova",
     "Moderated",
+    "PartialFit",
     "Projection",
+    "ScanHits",
     "Status",
     "add_intercept",
     "adjust_pvalues",
@@ -44,6 +50,11 @@ __all__ = [
     "mle",
     "moderate",
     "ols",
+    "ols_groups",
+    "ols_rolling",
+    "ols_scan",
+    "ols_stream",
+    "partial_fit",
     "projection",
     "score",
     "vif",

@@ -9,19 +9,21 @@ from hatrix._execution.boundary import (
     namespace,
     working_dtype,
 )
-from hatrix._execution.drivers import evaluate, execute, run
+from hatrix._execution.chunks import aligned_empty
+from hatrix._execution.drivers import evaluate, execute, redo, run
 from hatrix._execution.extras import import_extra
 from hatrix._execution.hardware import cores, on_cpu, require_memory, tile_bytes
 from hatrix._execution.operands import ABSENT, Operand, broadcast_batches, data
 from hatrix._execution.products import einsum, fused_sums
 from hatrix._execution.progress import progress_bar
-from hatrix._execution.transforms import transformable
+from hatrix._execution.threads import for_each
 
 __all__ = [
     "ABSENT",
     "Array",
     "ArrayLike",
     "Operand",
+    "aligned_empty",
     "as_arrays",
     "broadcast_batches",
     "concrete",
@@ -30,15 +32,16 @@ __all__ = [
     "einsum",
     "evaluate",
     "execute",
+    "for_each",
     "fused_sums",
     "import_extra",
     "is_traced",
     "namespace",
     "on_cpu",
     "progress_bar",
+    "redo",
     "require_memory",
     "run",
     "tile_bytes",
-    "transformable",
     "working_dtype",
 ]

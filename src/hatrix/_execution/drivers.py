@@ -45,43 +45,60 @@ def _reading(function: Callable, options: dict[str, Any]) -> _Bound:
 
 
 def run(
-    function: Callable,
-    *operands: Operand,
-    retry: Callable | None = None,
-    lazy: bool = False,
-    scratch: int = 0,
-    retry_scratch: int = 0,
-    **options: Any,
+    function: Callable, *operands: Operand, lazy: bool = False, scratch: int = 0, **options: Any
 ) -> Any:
     """Apply a tile function to every model. Each result has the full batch shape.
 
-    `scratch` is the bytes that one model needs besides its inputs. With `retry`, the function
-    returns `(results, trusted)`, and the models it does not trust are gathered and given to
-    `retry`, which needs `retry_scratch`. A `lazy` function takes `read`, which returns its
-    operands: XLA copies a tile that enters a branch, but not one that the branch reads itself.
-
-    Call this only beneath `evaluate`, which looks after transformations.
+    `scratch` is the bytes that one model needs besides its inputs. A `lazy` function takes `read`,
+    which returns its operands: XLA copies a tile that enters a branch, but not one that the branch
+    reads itself. Call this only beneath `evaluate`, which looks after transformations.
     """
-    batch = batch_shape(operands)
-    aligned = [operand.aligned(len(batch)) for operand in operands]
-    each = model_bytes(operands)
-    limit = max(1, tile_bytes() // max(each + scratch, 64))
-    traced = is_traced(operands)
+    batch, aligned, limit = _plan(operands, scratch)
     tile = _bind(function, **options) if lazy else _reading(function, options)
-    results = (map_tiles if traced else map_chunks)(tile, aligned, batch, limit)
-    if retry is not None:
-        results, trusted = results
-        again, limit = _reading(retry, options), max(1, tile_bytes() // (each + retry_scratch))
-        if traced and trusted.size:
-            # The first tile is paid for in full, so keep it a small part of the batch.
-            size = min(limit, max(8, trusted.size // 128))
-            results = redo_tiles(again, aligned, batch, size, results, trusted)
-        elif not traced and not trusted.all():
-            results = map_chunks(again, aligned, batch, limit, np.flatnonzero(~trusted), results)
+    if not is_traced(operands):
+        return _unflatten(map_chunks(tile, aligned, batch, limit), batch)
+    results = map_tiles(tile, aligned, batch, limit)
+    nbytes = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(results))
+    what = f"The results for {math.prod(batch):,} models"
+    require_memory(nbytes, what, "Work on slices of the batch.", on_device=True)
+    return _unflatten(results, batch)
+
+
+def redo(
+    function: Callable,
+    results: Any,
+    trusted: Any,
+    *operands: Operand,
+    scratch: int = 0,
+    **options: Any,
+) -> Any:
+    """The `results` of `run`, with a second tile function's for the models that are not `trusted`.
+
+    Those are gathered, so a few of them cost little. On the host, none cost no compilation.
+    """
+    traced = is_traced(operands, trusted)
+    if trusted.size == 0 or (not traced and trusted.all()):
+        return results
+    batch, aligned, limit = _plan([*operands, Operand(trusted, trusted.ndim)], scratch)
+    flat = jax.tree.map(lambda leaf: leaf.reshape(trusted.size, *leaf.shape[len(batch) :]), results)
+    tile = _reading(function, options)
     if traced:
-        nbytes = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(results))
-        what = f"The results for {math.prod(batch):,} models"
-        require_memory(nbytes, what, "Work on slices of the batch.", on_device=True)
+        # The first tile is paid for in full, so keep it a small part of the batch.
+        size = min(limit, max(8, trusted.size // 128))
+        flat = redo_tiles(tile, aligned[:-1], batch, size, flat, trusted.ravel())
+    else:
+        flat = map_chunks(tile, aligned[:-1], batch, limit, np.flatnonzero(~trusted), flat)
+    return _unflatten(flat, batch)
+
+
+def _plan(operands: Sequence[Operand], scratch: int) -> tuple[tuple[int, ...], list[Operand], int]:
+    """The batch shape, the operands aligned with it, and the most models for one tile."""
+    batch = batch_shape(operands)
+    limit = max(1, tile_bytes() // max(model_bytes(operands) + scratch, 64))
+    return batch, [operand.aligned(len(batch)) for operand in operands], limit
+
+
+def _unflatten(results: Any, batch: tuple[int, ...]) -> Any:
     return jax.tree.map(lambda leaf: leaf.reshape(batch + leaf.shape[1:]), results)
 
 
@@ -130,6 +147,6 @@ def _untiled_jvp(operands: Any, tangents: Any, _: Any, *, tile: Callable, scratc
         merged = jax.tree.unflatten(tree, [current.get(i, leaf) for i, leaf in enumerate(leaves)])
         aligned = [operand.aligned(len(batch)) for operand in merged]
         results = map_tiles(_reading(tile, {}), aligned, batch, max(1, math.prod(batch)))
-        return jax.tree.map(lambda leaf: leaf.reshape(batch + leaf.shape[1:]), results)
+        return _unflatten(results, batch)
 
     return jax.jvp(whole, [leaves[i] for i in moving], [changes[i] for i in moving])[1]

@@ -7,7 +7,9 @@ import jax.numpy as jnp
 
 from hatrix._execution import Array, ArrayLike, einsum
 from hatrix._kernel import Block, Solution, column_products, length, rank_tolerance, row_products
-from hatrix._model.arguments import read_problem
+from hatrix._layouts import solve_groups
+from hatrix._model.arguments import Problem, read_problem
+from hatrix._model.groups import by_size, read_groups
 from hatrix._model.ols import on_fitted_rows
 from hatrix._statistics.numerics import only, positive, root
 from hatrix._statistics.sandwich import fitted_block, leverages
@@ -36,9 +38,22 @@ def influence(
     offset: ArrayLike = None,
     nan_policy: str = "propagate",
     axis: int = -1,
+    groups: ArrayLike = None,
 ) -> Influence:
-    """Leverages, scaled residuals and deletion diagnostics. The arguments are those of `ols`."""
-    return on_fitted_rows(_influence, read_problem(X, y, weights, offset, nan_policy, axis))
+    """Leverages, scaled residuals and deletion diagnostics. The arguments are those of `ols`.
+
+    With `groups (n,)`, each row is judged in its own group's model, as `ols_groups` fits it.
+    """
+    problem = read_problem(X, y, weights, offset, nan_policy, axis)
+    if groups is None:
+        return on_fitted_rows(_influence, problem)
+    grouping = read_groups(groups, None, problem)
+    solution = solve_groups(*problem.rows, grouping=grouping, omit=problem.omit, min_norm=False)
+
+    def within(solution: Solution, problem: Problem) -> Influence:
+        return on_fitted_rows(_influence, problem, solution)
+
+    return by_size(within, solution, problem, grouping, per_row=True)
 
 
 def _influence(solution: Solution, *rows: Any, omit: bool) -> Influence:

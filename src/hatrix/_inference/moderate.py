@@ -96,7 +96,7 @@ def _inverse_trigamma(x: jax.Array) -> jax.Array:
 
 def _moderate(state: State, prior: tuple, L: jax.Array | None, *, min_norm: bool) -> tuple:
     solution, (df_prior, _, log_s2_prior, pooled_df) = state.solution, prior
-    defined = ~solution.failed & ~jnp.isnan(df_prior)
+    defined = (~solution.failed | (solution.nobs == 0)) & ~jnp.isnan(df_prior)
     own = jnp.where(jnp.isfinite(df_prior), state.df / positive(finite(df_prior) + state.df), 0)
     # In units of the prior's standard deviation, where nothing overflows.
     unit = jnp.exp(finite(log_s2_prior) / 2)

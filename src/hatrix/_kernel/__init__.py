@@ -10,12 +10,13 @@ from hatrix._kernel.columns import column_products, every, row_products, total
 from hatrix._kernel.derivative import Perturbation, dense_perturbation, solution_tangent
 from hatrix._kernel.exact import power_of_two
 from hatrix._kernel.limits import epsilon, error_tolerance, is_double, rank_tolerance
-from hatrix._kernel.moments import Moments
+from hatrix._kernel.moments import Moments, Totals
 from hatrix._kernel.quick import solve_moments, solve_quickly
 from hatrix._kernel.ragged import RaggedRows
-from hatrix._kernel.rows import Block, DenseRows, Rows, read_block
-from hatrix._kernel.solution import FAILED, Solution, Status, flag
+from hatrix._kernel.rows import Block, DenseRows, Rows, read_block, row_failures
+from hatrix._kernel.solution import FAILED, Solution, Status, fail, flag
 from hatrix._kernel.subspace import length, null_basis, orthonormalize, triangular_factor
+from hatrix._kernel.summary import Summary, merge, solve_summary, summarize
 
 __all__ = [
     "FAILED",
@@ -28,27 +29,34 @@ __all__ = [
     "Rows",
     "Solution",
     "Status",
+    "Summary",
+    "Totals",
     "column_products",
     "dense_perturbation",
     "epsilon",
     "error_tolerance",
     "every",
+    "fail",
     "fitted_rows",
     "flag",
     "is_double",
     "length",
     "make_basis",
+    "merge",
     "null_basis",
     "orthonormalize",
     "power_of_two",
     "rank_tolerance",
     "read_block",
+    "row_failures",
     "row_products",
     "solution_tangent",
     "solve_carefully",
     "solve_moments",
     "solve_on_basis",
     "solve_quickly",
+    "solve_summary",
+    "summarize",
     "total",
     "triangular_factor",
 ]

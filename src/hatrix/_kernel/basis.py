@@ -15,7 +15,7 @@ from hatrix._kernel.limits import in_range, is_double, sum_error
 from hatrix._kernel.moments import totals
 from hatrix._kernel.response import Projected, solve_response
 from hatrix._kernel.rows import Block
-from hatrix._kernel.solution import Solution, Status
+from hatrix._kernel.solution import Solution
 
 
 class Basis(NamedTuple):
@@ -26,7 +26,6 @@ class Basis(NamedTuple):
     """`(1, n, p+2)`: W·[Q, the constant's residual, 1]."""
     bound: jax.Array
     """`(1, p)`: the largest magnitude in each column."""
-    solution: Solution
 
 
 def _orthonormalize(block: Block, inverse: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -101,6 +100,7 @@ def make_basis(block: Block, solution: Solution) -> Basis:
     spread = block.weighted(block.kept(X - mean) ** 2).sum(1)
     design = Design(
         vectors=inverse.swapaxes(1, 2),
+        aliased=solution.aliased,
         centered=solution.centered,
         constant_coef=h,
         constant_effects=effects_of(ones),
@@ -111,7 +111,7 @@ def make_basis(block: Block, solution: Solution) -> Basis:
         totals=counted,
         trusted=jnp.all(in_range(lengths * lengths) | (bound == 0), -1) & ~solution.failed,
     )
-    return Basis(design, block.weighted(readers), bound, solution)
+    return Basis(design, block.weighted(readers), bound)
 
 
 def solve_on_basis(block: Block, basis: Basis) -> tuple[Solution, jax.Array]:
@@ -133,6 +133,4 @@ def solve_on_basis(block: Block, basis: Basis) -> tuple[Solution, jax.Array]:
     origin = block.first_row()[1]
     response = project(block.y - origin[:, None], origin)
     error = sum_error(block.y.dtype, block.y.shape[1])
-    solution, trusted = solve_response(design, response, project_residual, error, from_gram=False)
-    status = basis.solution.status & int(Status.RANK_DEFICIENT)
-    return solution._replace(status=status), trusted
+    return solve_response(design, response, project_residual, error, from_gram=False)

@@ -23,12 +23,14 @@ from hatrix._kernel.limits import (
     rank_tolerance,
     sum_error,
 )
+from hatrix._kernel.moments import Totals
 from hatrix._kernel.rows import Block, Rows
 from hatrix._kernel.scaling import Units, find_units, rescale, response_mean
-from hatrix._kernel.solution import Solution, Status, flag, models_first
+from hatrix._kernel.solution import Solution, Status, finish, flag, scale_null_vectors
 
 MAX_PASSES = 16  # 2 or 3 are usual, and designs at the limit of the precision have taken 6
 SEPARATED = 32  # a column is resolved when its squared length shrinks by less than this in a pass
+SUMMARY_SLACK = 4  # summaries are rounded more often than the rows that they stand for
 
 # After X come three columns that eliminate nothing: the constant, y, and y about its baseline.
 CONSTANT, RESPONSE, BASELINE = -3, -2, -1
@@ -43,12 +45,15 @@ class _State(NamedTuple):
     done: jax.Array  # (b,)
 
 
-def solve_carefully(rows: Rows) -> Solution:
+def solve_carefully(rows: Rows, summarized: Totals | None = None) -> Solution:
+    """Solve any models. Rows that only stand for others come with the totals of those."""
     units, status = find_units(rows)
     mean, totals = response_mean(rows, units)
-    state = _orthogonalize(rows, units, mean)
-    p, dtype = len(state.effects), mean.dtype
-    tolerance = rank_tolerance(dtype)
+    tolerance = rank_tolerance(mean.dtype)
+    if summarized is not None:
+        totals, tolerance = summarized, tolerance * SUMMARY_SLACK
+    state = _orthogonalize(rows, units, mean, tolerance)
+    p = len(state.effects)
 
     aliased, perfect = state.explained[:p], state.explained[RESPONSE]
     terms = _terms(state.vectors, state.lengths)
@@ -64,36 +69,25 @@ def solve_carefully(rows: Rows) -> Solution:
 
     # A term that adds only rounding to a null vector would steer the minimum-norm solution.
     matters = jnp.abs(vectors) * state.lengths[None, :p] >= tolerance * terms[:p, None]
-    null = jnp.where(matters, vectors, 0) / terms[:p, None]
-    inverse = jnp.where(aliased[:, None], null, live) / units.columns[None, :p] / units.root
-    # A column of zeros has no scale, and any multiple of its coefficient is undetermined.
-    huge = float(jnp.finfo(dtype).tiny) ** -0.5
-    inverse = jnp.where(terms[:p, None] == 0, vectors * huge, inverse)
-    coef = coef * units.columns[-1] / units.columns[:p]
+    x_units = units.columns[None, :p] * units.root
+    null = scale_null_vectors(jnp.where(matters, vectors, 0), terms[:p], x_units)
+    inverse = jnp.where(aliased[:, None], null, live / x_units)
+    coef = jnp.where(aliased, 0, coef * units.columns[-1] / units.columns[:p])
 
     held = jnp.isfinite(inverse).all((0, 1)) & jnp.isfinite(coef).all(0)
-    status |= flag(units.usable & ~(state.done & held), Status.ACCURACY_LOST)
-    good = status == 0
-    saturated = totals.nobs <= jnp.sum(~aliased, 0, dtype=jnp.int32)
-    described = (
-        flag(aliased.any(0), Status.RANK_DEFICIENT)
-        | flag(saturated, Status.SATURATED)
-        | flag(perfect & ~saturated, Status.PERFECT_FIT)
-        | flag(constant, Status.CONSTANT_RESPONSE)
-    )
-    return models_first(
+    return finish(
         Solution(
-            inverse=jnp.where(good, inverse.swapaxes(0, 1), 0),
-            aliased=aliased & good,
-            centered=state.explained[CONSTANT] & good,
-            coef=jnp.where(good, jnp.where(aliased, 0, coef), jnp.nan),
-            effects=jnp.where(good & ~constant, effects, 0),
-            rss=jnp.where(good & ~saturated, rss, 0),
-            mss=jnp.where(good & ~constant, mss, 0),
+            inverse=inverse.swapaxes(0, 1),
+            aliased=aliased,
+            centered=state.explained[CONSTANT],
+            coef=coef,
+            effects=jnp.where(constant, 0, effects),
+            rss=rss,
+            mss=jnp.where(constant, 0, mss),
             scale=units.columns[-1] * units.root,
             nobs=totals.nobs,
-            log_weight=jnp.where(good, totals.log_weight, 0),
-            status=jnp.where(good, described, status),
+            log_weight=totals.log_weight,
+            status=status | flag(units.usable & ~(state.done & held), Status.ACCURACY_LOST),
         )
     )
 
@@ -107,8 +101,9 @@ def _gram(
     block: Block, units: Units, mean: jax.Array, vectors: jax.Array, first: jax.Array
 ) -> jax.Array:
     block = rescale(block, units)
-    about = block.kept(block.y - mean[0][:, None] - mean[1][:, None])
-    extra = jnp.stack(jnp.broadcast_arrays(block.ones(), block.y, about), -1)
+    ones = block.ones()
+    about = block.y - mean[0][:, None] * ones - mean[1][:, None] * ones
+    extra = jnp.stack(jnp.broadcast_arrays(ones, block.y, about), -1)
     table = jnp.concatenate([block.X, extra], -1)
     bound = jnp.ones((1, table.shape[-1]), table.dtype)
     combined = lax.cond(
@@ -119,9 +114,9 @@ def _gram(
     return einsum("bmi,bmj->ijb", block.weighted(combined), combined)
 
 
-def _orthogonalize(rows: Rows, units: Units, mean: jax.Array) -> _State:
+def _orthogonalize(rows: Rows, units: Units, mean: jax.Array, tolerance: float) -> _State:
     p, dtype = len(units.columns) - 1, mean.dtype
-    q, tolerance = p + 3, rank_tolerance(dtype)
+    q = p + 3
     index = jnp.arange(q)[:, None]
     identity = jnp.eye(q, dtype=dtype)[..., None]
 

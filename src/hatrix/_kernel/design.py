@@ -10,13 +10,15 @@ from hatrix._kernel.columns import diagonal, every, fold, total
 from hatrix._kernel.eliminate import eliminate
 from hatrix._kernel.limits import error_tolerance, in_range, rank_tolerance
 from hatrix._kernel.moments import Moments, Totals
+from hatrix._kernel.solution import scale_null_vectors
 
 
 class Design(NamedTuple):
     """All that solving for a response needs to know about X. The model axis is last."""
 
     vectors: jax.Array
-    """`(p, p, b)`: Tᵀ, where Q = XT is orthonormal."""
+    """`(p, p, b)`: Tᵀ, where Q = XT is orthonormal, with null vectors in the aliased rows."""
+    aliased: jax.Array
     centered: jax.Array
     """`(b,)`: whether X spans the constant."""
     constant_coef: jax.Array
@@ -51,28 +53,43 @@ def factor_design(moments: Moments, origin: jax.Array, error: float) -> Design:
     def step(fit: tuple[jax.Array, jax.Array], column: tuple[jax.Array, ...]) -> tuple:
         (h, s), (u, d, mu) = fit, column
         u, square = u - mu * h, d + mu * mu * s
-        length = jnp.sqrt(square)
-        return (h + u * (mu * s / square), s * (d / square)), (u / length, mu * s / length, square)
+        safe = jnp.where(square == 0, 1, square)
+        length = jnp.sqrt(safe)
+        fit = h + u * (mu * s / safe), jnp.where(square == 0, s, s * (d / safe))
+        return fit, (u / length, mu * s / length, square)
 
     pivots = jnp.where(found.skipped, 0, found.pivots)
     columns = found.vectors, pivots, total(found.vectors * mean[None], 1)
     start = jnp.zeros_like(mean), weight + jnp.zeros_like(mean[0])
     (h, s), (vectors, effects, squares) = lax.scan(step, start, columns)
 
-    centered = ~every(~found.skipped)
+    # The only columns that are aliased here are exactly 0, or constant beside an exact intercept.
+    aliased, lengths = squares == 0, jnp.sqrt(jnp.maximum(diagonal(central), 0) + weight * mean**2)
+    flat = (spread == 0) & (sums == 0) & (moments.products[-1, :-1] == 0)
+    empty, exact = flat & (mean == 0), flat & every(flat | ~found.skipped)
+    centered = ~every(~found.skipped | aliased)
     cancelled = total(vectors * vectors * spread[None], 1)
     # Where dummies add up to the constant, means enter only through h, hence to first order.
     cancelled = jnp.where(centered, jnp.sqrt(cancelled * found.cancelled / squares), cancelled)
-    condition = jnp.sqrt(jnp.maximum(fold(jnp.maximum, cancelled), 1))
-    lengths = jnp.sqrt(jnp.maximum(diagonal(central), 0) + weight * mean * mean)
+    cancelled = jnp.where(aliased, 0, cancelled)
+    terms = total(jnp.abs(vectors) * lengths[None], 1)
     noise = (16 * error) ** 2 * found.cancelled[:, None] * spread[None]
-    sound = (
-        in_range(lengths * lengths)
-        & (error * cancelled < error_tolerance(sums.dtype) / 2)
-        & (total(jnp.abs(vectors) * lengths[None], 1) < 0.25 / rank_tolerance(sums.dtype))
+    clear = (
+        (error * cancelled < error_tolerance(sums.dtype) / 2)
+        & (terms < 0.25 / rank_tolerance(sums.dtype))
         & (~found.skipped | every(found.cross * found.cross <= noise, 1))
     )
-    trusted = every(sound) & in_range(weight) & jnp.isfinite(moments.totals.log_weight)
+    sound = empty | (in_range(lengths * lengths) & jnp.where(aliased, exact, clear))
     return Design(
-        vectors, centered, h, effects, s, lengths, spread, condition, moments.totals, trusted
+        vectors=jnp.where(aliased[:, None], scale_null_vectors(vectors, terms), vectors),
+        aliased=aliased,
+        centered=centered,
+        constant_coef=h,
+        constant_effects=effects,
+        constant_rss=s,
+        lengths=lengths,
+        spread=spread,
+        condition=jnp.sqrt(jnp.maximum(fold(jnp.maximum, cancelled), 1)),
+        totals=moments.totals,
+        trusted=every(sound) & in_range(weight) & jnp.isfinite(moments.totals.log_weight),
     )

@@ -49,7 +49,7 @@ def solve_moments(
         shift = y.sum / found.totals.weight
         cross = y.cross - found.sums[:-1] * shift
         leak = -total(design.constant_coef * cross, 0)
-        effects = times(design.vectors, cross, 1)
+        effects = jnp.where(design.aliased, 0, times(design.vectors, cross, 1))
         return Projected(effects, leak, origin + shift, y.square - y.sum * shift, y.square)
 
     y = ResponseMoments(found.products[-1, :-1], found.sums[-1], found.products[-1, -1])

@@ -33,7 +33,7 @@ class RaggedRows:
         def cut(column: jax.Array) -> jax.Array:
             return jax.vmap(lambda i: lax.dynamic_slice_in_dim(column, i, self.span))(first)
 
-        X, y, weights = jax.tree.map(cut, self.table)
+        X, y, weights, _ = jax.tree.map(cut, self.table)
         row = first[:, None] + jnp.arange(self.span, dtype=first.dtype)[None]
         inside = (row >= start[:, None]) & (row < stop[:, None])
         weights = inside if weights is None else jnp.where(inside, weights, jnp.zeros_like(weights))

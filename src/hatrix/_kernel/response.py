@@ -10,7 +10,7 @@ from jax import lax
 from hatrix._kernel.columns import every, times, total
 from hatrix._kernel.design import Design
 from hatrix._kernel.limits import coef_yardstick, error_tolerance, in_range, rank_tolerance
-from hatrix._kernel.solution import Solution, Status, flag, models_first
+from hatrix._kernel.solution import Solution, Status, finish, flag
 
 
 class Projected(NamedTuple):
@@ -48,7 +48,7 @@ def solve_response(
     """
     dtype = response.effects.dtype
     tolerance, totals = error_tolerance(dtype), design.totals
-    row_lengths = jnp.sqrt(total(design.vectors * design.vectors, 0))
+    row_lengths = jnp.sqrt(total(jnp.where(design.aliased[:, None], 0, design.vectors) ** 2))
     length = jnp.sqrt(response.spread + totals.weight * response.mean**2)
     h = design.constant_coef
 
@@ -90,17 +90,22 @@ def solve_response(
 
     baseline = jnp.where(design.centered, 0, response.mean)
     effects = response.effects + baseline * design.constant_effects
+    # Two kinds of response need no closer look: one with a NaN, and one that is exactly constant.
+    flat = (response.spread == 0) & every(response.effects == 0)
+    flat &= (response.mean == 0) | (design.centered & in_range(length * length))
+    missing = design.trusted & jnp.isnan(response.spread)
     solution = Solution(
         inverse=design.vectors.swapaxes(0, 1),
-        aliased=jnp.zeros_like(h, bool),
+        aliased=design.aliased,
         centered=design.centered,
-        coef=best.coef,
+        coef=jnp.where(flat, first.coef, best.coef),
         effects=effects,
-        rss=best.rss,
+        rss=jnp.where(flat, 0, best.rss),
         mss=total(effects * effects, 0),
         scale=jnp.ones_like(best.rss),
         nobs=totals.nobs,
         log_weight=totals.log_weight,
-        status=flag(totals.nobs == len(h), Status.SATURATED),
+        status=flag(missing, Status.NON_FINITE),
     )
-    return models_first(solution), design.trusted & best.trusted & in_range(response.spread)
+    accurate = best.trusted & in_range(response.spread)
+    return finish(solution), design.trusted & (accurate | flat | missing)

@@ -15,6 +15,9 @@ class Block(NamedTuple):
     X: jax.Array
     y: jax.Array
     weights: jax.Array | None
+    constant: jax.Array | None = None
+    """What stands for a column of ones, in rows that summarize others. Only the careful solver
+    reads such rows."""
 
     @property
     def models(self) -> int:
@@ -34,7 +37,8 @@ class Block(NamedTuple):
 
     def ones(self) -> jax.Array:
         """The constant column, `kept`."""
-        return self.kept(jnp.ones((1, self.y.shape[1]), self.y.dtype))
+        plain = jnp.ones((1, self.y.shape[1]), self.y.dtype)
+        return self.kept(plain if self.constant is None else self.constant)
 
     def first_row(self) -> tuple[jax.Array, jax.Array]:
         """`(p, b)` and `(b,)`: the first row in use, or zeros. Models that share X share its row."""
@@ -66,6 +70,13 @@ def read_block(
     if weights is None or weights.dtype == bool:
         return Block(X, y, complete if weights is None else complete & weights)
     return Block(X, y, jnp.where(complete & ~jnp.isnan(weights), weights, 0))
+
+
+def row_failures(block: Block) -> tuple[jax.Array, jax.Array]:
+    """`(b, m)` each: the rows in use with a value that is not finite, or with an invalid weight."""
+    finite = fold(jnp.logical_and, jnp.isfinite(block.X), -1) & jnp.isfinite(block.y)
+    weights = block.weighted(block.ones())
+    return ~finite & (weights != 0), ~jnp.isfinite(weights) | (weights < 0)
 
 
 class Rows(Protocol):

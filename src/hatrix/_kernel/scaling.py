@@ -41,7 +41,7 @@ def rescale(block: Block, units: Units) -> Block:
     if weights is not None and weights.dtype != bool:
         inverse = 1 / units.root[:, None]
         weights = jnp.where(usable, weights * inverse * inverse, 0)
-    return Block(X, y, weights)
+    return Block(X, y, weights, block.constant)
 
 
 def response_mean(rows: Rows, units: Units) -> tuple[jax.Array, Totals]:
@@ -50,8 +50,8 @@ def response_mean(rows: Rows, units: Units) -> tuple[jax.Array, Totals]:
 
     def sums(block: Block, units: Units, origin: jax.Array) -> tuple[jax.Array, jax.Array, Totals]:
         scaled = rescale(block, units)
-        shifted = scaled.weighted(scaled.kept(scaled.y - origin[:, None]))
-        return shifted.sum(-1), scaled.weighted(scaled.ones()).sum(-1), totals(block)
+        weights = scaled.weighted(scaled.ones())
+        return (weights * (scaled.y - origin[:, None])).sum(-1), weights.sum(-1), totals(block)
 
     total, weight, counted = rows.sum(sums, units, origin)
     return jnp.stack([origin, jnp.where(weight > 0, total / weight, 0)]), counted
@@ -62,6 +62,6 @@ def _largest(block: Block) -> tuple[jax.Array, jax.Array]:
         largest = jnp.where(jnp.isfinite(values), jnp.abs(values), jnp.inf).max(1)
         return jnp.broadcast_to(largest, (block.models, *largest.shape[1:]))
 
-    weights = block.weighted(block.ones())
+    weights = block.weighted(block.kept(jnp.ones_like(block.y)))
     columns = [magnitude(block.kept(block.X)).T, magnitude(block.kept(block.y))[None]]
     return jnp.concatenate(columns), magnitude(jnp.where(weights < 0, jnp.inf, weights))

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from hatrix._execution import Array
+from hatrix._kernel.columns import total
 
 
 class Status(enum.IntFlag):
@@ -93,6 +94,36 @@ def flag(condition: jax.Array, status: Status) -> jax.Array:
     return jnp.where(condition, jnp.int32(status), jnp.int32(0))
 
 
-def models_first(solution: Solution) -> Solution:
-    """Move the model axis from last to first."""
-    return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, -1, 0), solution)
+def finish(solution: Solution) -> Solution:
+    """Complete a solution whose model axis is last and whose `status` holds only its failures."""
+    rank = total((~solution.aliased).astype(jnp.int32))
+    saturated = solution.nobs <= rank
+    rss = jnp.where(saturated, 0, solution.rss)
+    described = (
+        flag(rank < len(solution.aliased), Status.RANK_DEFICIENT)
+        | flag(saturated, Status.SATURATED)
+        | flag((rss == 0) & ~saturated, Status.PERFECT_FIT)
+        | flag((rss == 0) & (solution.mss == 0), Status.CONSTANT_RESPONSE)
+    )
+    complete = solution._replace(rss=rss, status=described)
+    return fail(jax.tree.map(lambda leaf: jnp.moveaxis(leaf, -1, 0), complete), solution.status)
+
+
+def fail(solution: Solution, failures: jax.Array) -> Solution:
+    """Blank the models whose `failures (b,)` are not 0."""
+    good = failures == 0
+
+    def unless_failed(values: jax.Array, blank: Array) -> jax.Array:
+        return jnp.where(jnp.expand_dims(good, range(1, values.ndim)), values, blank)
+
+    blanks = Solution(0, False, False, jnp.nan, 0, 0, 0, 1, solution.nobs, 0, failures)
+    return jax.tree.map(unless_failed, solution, blanks)
+
+
+def scale_null_vectors(vectors: jax.Array, terms: jax.Array, units: Array = 1) -> jax.Array:
+    """Null vectors `(p, p, b)` as a solution holds them, given the summed lengths of their terms.
+
+    A column of zeros has no scale, and any multiple of its coefficient is undetermined.
+    """
+    huge = float(jnp.finfo(vectors.dtype).tiny) ** -0.5
+    return jnp.where(terms[:, None] == 0, vectors * huge, vectors / terms[:, None] / units)

@@ -1,5 +1,16 @@
 """The ways in which users' rows reach the kernel."""
 
 from hatrix._layouts.dense import solve
+from hatrix._layouts.groups import Grouping, group_rows, solve_groups
+from hatrix._layouts.rolling import solve_rolling
+from hatrix._layouts.stream import RowBuffer, SummaryTree
 
-__all__ = ["solve"]
+__all__ = [
+    "Grouping",
+    "RowBuffer",
+    "SummaryTree",
+    "group_rows",
+    "solve",
+    "solve_groups",
+    "solve_rolling",
+]

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hatrix._execution import ABSENT, Operand, evaluate, is_traced, run
+from hatrix._execution import ABSENT, Operand, evaluate, is_traced, redo, run
 from hatrix._kernel import (
     Basis,
     Block,
@@ -53,20 +53,20 @@ def _solve(
 ) -> Solution:
     designs = np.broadcast_shapes(X.batch, weights.batch)
     batch = np.broadcast_shapes(designs, y.batch, offset.batch)
-    n, p = X.value.shape[-2:]
-    itemsize = np.dtype(X.dtype).itemsize
-    scratch = {"scratch": 4 * p * p * itemsize, "retry_scratch": 4 * (n + p) * (p + 3) * itemsize}
-    if not is_traced(X) and n <= SHORT and math.prod(batch) == 1:
+    if not is_traced(X) and X.value.shape[-2] <= SHORT and math.prod(batch) == 1:
         X, y, weights, offset = _padded(X, y, weights, offset)
+    (n, p), itemsize = X.value.shape[-2:], np.dtype(X.dtype).itemsize
+    careful_scratch = 4 * (n + p) * (p + 3) * itemsize
     if omit or math.prod(designs) != 1 or math.prod(batch) <= 1:
-        return run(_quick, X, y, weights, offset, retry=_careful, lazy=True, omit=omit, **scratch)
+        rows = X, y, weights, offset
+        solved, trusted = run(_quick, *rows, lazy=True, scratch=4 * p * p * itemsize, omit=omit)
+        return redo(_careful, solved, trusted, *rows, scratch=careful_scratch, omit=omit)
 
     X, weights = X.aligned(len(batch)), weights.aligned(len(batch))
-    design = _solve(X, ABSENT, weights, ABSENT, omit=False)
-    basis = run(_basis, X, weights, Operand(design, len(batch)))
-    scratch["scratch"] = 4 * p * itemsize
-    operands = X, y, weights, offset, Operand(basis, len(batch))
-    solved = run(_on_basis, *operands, retry=_careful_response, **scratch)
+    design, rows = _solve(X, ABSENT, weights, ABSENT, omit=False), (X, y, weights, offset)
+    basis = Operand(run(_basis, X, weights, Operand(design, len(batch))), len(batch))
+    solved, trusted = run(_on_basis, *rows, basis, scratch=4 * p * itemsize)
+    solved = redo(_careful_response, solved, trusted, *rows, scratch=careful_scratch)
     return solved._replace(**{name: getattr(design, name) for name in _DESIGN_FIELDS})
 
 
@@ -129,19 +129,23 @@ def _on_basis(X: Any, y: Any, weights: Any, offset: Any, basis: Basis) -> tuple[
     return _per_response(solution), trusted
 
 
-def _careful_response(X: Any, y: Any, weights: Any, offset: Any, _: Basis) -> Solution:
+def _careful_response(X: Any, y: Any, weights: Any, offset: Any) -> Solution:
     return _per_response(_careful(X, y, weights, offset, omit=False))
 
 
 def _tangent(
     operands: Any, tangents: Any, solution: Solution, *, omit: bool, min_norm: bool
 ) -> Solution:
-    ndim = solution.status.ndim
-    X, y, weights, offset = (operand.aligned(ndim).value for operand in operands)
-    dX, dy, dw, doffset = (tangent.aligned(ndim).value for tangent in tangents)
+    change = dense_perturbation(*moving_rows(operands, tangents, omit), solution)
+    return solution_tangent(solution, change, min_norm)
+
+
+def moving_rows(operands: Any, tangents: Any, omit: bool) -> tuple[Block, Block]:
+    """The rows (X, y, weights, offset) that come first among some operands, and their changes."""
+    ndim = max(operand.ndim for operand in operands)
+    X, y, weights, offset = (operand.aligned(ndim).value for operand in operands[:4])
+    dX, dy, dw, doffset = (tangent.aligned(ndim).value for tangent in tangents[:4])
     if doffset is not None:
         dy = -doffset if dy is None else dy - doffset
     y = jnp.zeros_like(X[..., 0]) if y is None else y
-    block = read_block(X, y, weights, offset, omit)
-    change = dense_perturbation(block, Block(dX, dy, dw), solution)
-    return solution_tangent(solution, change, min_norm)
+    return read_block(X, y, weights, offset, omit), Block(dX, dy, dw)

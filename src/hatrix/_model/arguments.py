@@ -42,6 +42,10 @@ class Problem(NamedTuple):
         return self.X.value.shape[-2:]
 
     @property
+    def batch(self) -> tuple[int, ...]:
+        return np.broadcast_shapes(*(rows.batch for rows in self.rows))
+
+    @property
     def row_bytes(self) -> int:
         """The size of one model's design."""
         return self.shape[0] * self.shape[1] * self.X.dtype.itemsize
@@ -158,8 +162,7 @@ def read_design(X: ArrayLike) -> Operand:
 
 def _with_unused_row(problem: Problem) -> Problem:
     xp = namespace(problem.rows)
-    batch = np.broadcast_shapes(*(rows.batch for rows in problem.rows))
-    X, y = xp.zeros((1, problem.shape[1])), xp.zeros((*batch, 1))
+    X, y = xp.zeros((1, problem.shape[1])), xp.zeros((*problem.batch, 1))
     dtype = problem.X.dtype
     return Problem(data(X, 2, dtype), data(y, 1, dtype), data(xp.zeros(1, bool), 1), ABSENT, False)
 

@@ -111,7 +111,7 @@ def read_clusters(clusters: ArrayLike, problem: Problem) -> Operand:
     if codes.ndim == 0:
         raise ValueError(f"clusters must hold a label for each row, but got {clusters!r}.")
     labels = data(per_row(codes, problem.shape[0], "clusters"), 1)
-    batch = np.broadcast_shapes(*(rows.batch for rows in problem.rows))
+    batch = problem.batch
     if broadcast_batches(models=batch, clusters=labels.batch) != batch:
         raise ValueError(f"clusters has batch axes {labels.batch}, but the models have {batch}.")
     return labels
@@ -129,8 +129,8 @@ def with_covariance(
     return State(solution._replace(status=status), robust)
 
 
-def on_fitted_rows(function: Callable, problem: Problem) -> Any:
+def on_fitted_rows(function: Callable, problem: Problem, solution: Solution | None = None) -> Any:
     """Fit each model, and apply `function(solution, X, y, weights, offset, omit=)` to it."""
-    solution = solve(*problem.rows, omit=problem.omit)
+    solution = solve(*problem.rows, omit=problem.omit) if solution is None else solution
     operands = Operand(solution, solution.status.ndim), *problem.rows
     return execute(function, *operands, scratch=2 * problem.row_bytes, omit=problem.omit)

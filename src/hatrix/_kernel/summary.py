@@ -1,0 +1,87 @@
+"""Summaries: p + 2 rows that stand for any number, and that merge.
+
+A summary is the triangular factor of [1 X y], by Householder reflections, with the columns taken
+about their means. It decides nothing, so rank is still decided once, when it is solved.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from hatrix._execution import Array
+from hatrix._kernel.careful import solve_carefully
+from hatrix._kernel.exact import power_of_two
+from hatrix._kernel.moments import Totals, totals
+from hatrix._kernel.rows import Block, DenseRows, row_failures
+from hatrix._kernel.solution import Solution, Status, fail, flag
+
+
+class Summary(NamedTuple):
+    """All zeros summarizes no rows."""
+
+    factor: Array
+    """`(..., p+2, p+2)`: the factor of √W·[1, X − origin, y − origin]."""
+    origin: Array
+    """`(..., p+1)`."""
+    nobs: Array
+    log_weight: Array
+    failures: Array
+
+
+def _about_mean(values: jax.Array, weights: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The mean of `values (..., m, q)`, exact for a constant column, and the values about it."""
+    heaviest = jnp.argmax(weights, -1)[..., None, None]
+    start = jnp.take_along_axis(values, heaviest, -2)
+    total = weights.sum(-1, keepdims=True)
+    share = weights / jnp.where(total > 0, total, 1)
+    mean = start + jnp.sum(share[..., None] * (values - start), -2, keepdims=True)
+    return mean[..., 0, :], values - mean
+
+
+def summarize(block: Block) -> Summary:
+    """`(b,)` summaries."""
+    shape = block.models, block.y.shape[1]
+    non_finite, invalid = row_failures(block)
+    weights = jnp.where(non_finite | invalid, 0, block.weighted(block.ones()))
+    columns = [jnp.broadcast_to(a, (*shape, a.shape[-1])) for a in (block.X, block.y[..., None])]
+    table = jnp.where(weights[..., None] > 0, jnp.concatenate(columns, -1), 0)
+    origin, centered = _about_mean(table, weights)
+    rows = jnp.concatenate([jnp.ones_like(table[..., :1]), centered], -1)
+    rows *= jnp.sqrt(weights)[..., None]
+    missing = max(0, rows.shape[2] - rows.shape[1])
+    rows = jnp.linalg.qr(rows, mode="r") if shape[1] > 1 else rows
+    counted = totals(block._replace(weights=weights))
+    failures = flag(non_finite.any(-1), Status.NON_FINITE)
+    failures |= flag(invalid.any(-1), Status.INVALID_WEIGHTS)
+    factor = jnp.pad(rows, ((0, 0), (0, missing), (0, 0)))
+    return Summary(factor, origin, counted.nobs, counted.log_weight, failures)
+
+
+def merge(parts: Summary) -> Summary:
+    """One summary of the `parts (..., k)` on the last batch axis."""
+    roots = parts.factor[..., 0, 0]
+    unit = power_of_two(jnp.abs(roots).max(-1, keepdims=True))
+    origin, moves = _about_mean(parts.origin, (roots / unit) ** 2)
+    # Only the first row of a factor has a share of the constant, so only it feels a new origin.
+    factors = parts.factor.at[..., 0, 1:].add(roots[..., None] * moves)
+    stacked = factors.reshape(*roots.shape[:-1], -1, factors.shape[-1])
+    return Summary(
+        jnp.linalg.qr(stacked, mode="r"),
+        origin,
+        parts.nobs.sum(-1, dtype=parts.nobs.dtype),
+        parts.log_weight.sum(-1),
+        jnp.bitwise_or.reduce(parts.failures, -1),
+    )
+
+
+def solve_summary(summary: Summary) -> Solution:
+    """The solutions for `(b,)` summaries."""
+    root = summary.factor[:, :1, :1]
+    rows = summary.factor[..., 1:] / jnp.where(root == 0, 1, root)
+    rows = rows.at[:, 0].add(summary.origin)
+    weights = jnp.broadcast_to(root[..., 0] ** 2, rows.shape[:2])
+    constant = jnp.eye(1, rows.shape[1], dtype=rows.dtype)
+    block = Block(rows[..., :-1], rows[..., -1], weights, constant)
+    counted = Totals(summary.nobs, weights[:, 0], summary.log_weight)
+    return fail(solve_carefully(DenseRows(lambda: block, rows.shape[1]), counted), summary.failures)

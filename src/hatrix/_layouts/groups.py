@@ -1,0 +1,80 @@
+"""A model for each group of a long table, whose rows come in any order."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from hatrix._execution import Array, Operand, evaluate, is_traced, namespace
+from hatrix._kernel import Block, Solution, dense_perturbation, solution_tangent
+from hatrix._layouts.dense import moving_rows
+from hatrix._layouts.tables import Table
+
+
+class Grouping(NamedTuple):
+    codes: Array
+    """`(n,)`: each row's group, or the number of groups for a row that is in none."""
+    order: Array
+    """`(n,)`: the rows by group, and within a group as they came."""
+    count: Array
+    """`(groups,)`: the rows in each."""
+
+    @property
+    def start(self) -> Array:
+        return namespace(self.count).cumsum(self.count, -1, dtype=np.int32) - self.count
+
+
+def group_rows(codes: Array, groups: int) -> Grouping:
+    if is_traced(codes):
+        codes = jnp.where((codes >= 0) & (codes < groups), codes, groups).astype(jnp.int32)
+        count = jnp.bincount(codes, length=groups + 1)[:groups]
+        return Grouping(codes, jnp.argsort(codes).astype(jnp.int32), count.astype(jnp.int32))
+    # Sorting code and position as one number is several times faster than a stable argsort.
+    keys = codes.astype(np.int64) << 32
+    keys |= np.arange(len(codes))
+    keys.sort()
+    edges = np.searchsorted(keys, np.arange(groups + 1) << 32)
+    return Grouping(codes.astype(np.int32), keys.astype(np.int32), np.diff(edges).astype(np.int32))
+
+
+def solve_groups(*rows: Operand, grouping: Grouping, omit: bool, min_norm: bool) -> Solution:
+    """`(..., groups)` solutions, for rows (X, y, weights, offset)."""
+    return evaluate(_solve, _tangent, *rows, Operand(grouping), omit=omit, min_norm=min_norm)
+
+
+def _solve(*operands: Operand, omit: bool, **_: bool) -> Solution:
+    *rows, grouping = operands
+    batch = np.broadcast_shapes(*(operand.batch for operand in operands))
+    (_, order, count), start = grouping.value, grouping.value.start
+    table = Table(rows, batch, order.shape[-1] / max(count.shape[-1], 1), omit, order)
+    return table.redo_carefully(*table.solve_quickly(start, count), start, count)
+
+
+def _tangent(
+    operands: Any, tangents: Any, solution: Solution, omit: bool, min_norm: bool
+) -> Solution:
+    """Each row is a block of its own."""
+    *batch, groups = solution.status.shape
+    codes = operands[-1].value.codes
+    codes = jnp.broadcast_to(codes, (*batch, codes.shape[-1]))
+    rows, changes = moving_rows(operands, tangents, omit)
+    weights = codes < groups if rows.weights is None else jnp.where(codes < groups, rows.weights, 0)
+
+    def singly(block: Block) -> Block:
+        return jax.tree.map(lambda a: jnp.expand_dims(a, len(batch) + 1), block)
+
+    def total(values: jax.Array) -> jax.Array:
+        add = lambda values, codes: jax.ops.segment_sum(values, codes, groups)  # noqa: E731
+        for _ in batch:
+            add = jax.vmap(add)
+        return add(jnp.broadcast_to(values, codes.shape + values.shape[codes.ndim :]), codes)
+
+    def spread(values: jax.Array) -> jax.Array:
+        index = jnp.expand_dims(codes, range(codes.ndim, values.ndim))
+        return jnp.take_along_axis(values, index, len(batch), mode="clip")
+
+    blocks = singly(rows._replace(weights=weights)), singly(changes)
+    return solution_tangent(
+        solution, dense_perturbation(*blocks, solution, total, spread), min_norm
+    )

@@ -1,0 +1,154 @@
+"""Windows that slide along the rows.
+
+Cut the rows into stretches as long as the window. Each window is then a tail of one stretch and a
+head of the next, so its sums are one backward and one forward cumulative sum. Nothing is ever
+subtracted, and the cost does not depend on the window. Sums are taken about the first row of the
+later stretch, which is in every window that ends there.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from hatrix._execution import Array, Operand, evaluate, namespace, redo, run
+from hatrix._kernel import (
+    Block,
+    Moments,
+    Solution,
+    Status,
+    Summary,
+    Totals,
+    fail,
+    flag,
+    merge,
+    read_block,
+    row_failures,
+    solve_moments,
+    solve_summary,
+    summarize,
+)
+from hatrix._layouts.tables import Table
+from hatrix._layouts.windows import cut, window_sums, window_tangent
+
+REREAD = 1024  # a hard window of up to this many rows is read again; a longer one is summarized
+
+
+def solve_rolling(
+    *rows: Operand, window: int, min_rows: int, omit: bool, min_norm: bool
+) -> Solution:
+    """`(..., n)` solutions, for rows (X, y, weights, offset) and a window of at most n."""
+    options = {"window": window, "min_rows": min_rows, "omit": omit, "min_norm": min_norm}
+    return evaluate(_solve, window_tangent, *rows, **options)
+
+
+def _solve(*rows: Operand, window: int, min_rows: int, omit: bool, **_: bool) -> Solution:
+    batch = np.broadcast_shapes(*(operand.batch for operand in rows))
+    (n, p), ndim = rows[0].value.shape[-2:], len(batch)
+    end = np.arange(1, n + -n % window + 1, dtype=np.int32)
+    count = np.where((end >= min_rows) & (end <= n), np.minimum(end, window), 0).astype(np.int32)
+    stretches = _stretches(rows, window, ndim), Operand(count.reshape(-1, window), 1)
+    options = {"omit": omit, "scratch": 16 * window * (p + 2) ** 2}
+    solved, trusted = run(_quick, *stretches, **options)
+
+    short = stretches[1].value <= REREAD
+    if window > REREAD:
+        held = Operand((solved, trusted | short), ndim + 1)
+        solved = redo(_summarized, solved, (trusted | short).all(-1), stretches[0], held, **options)
+
+    def flatten(leaf: Array) -> Array:
+        return leaf.reshape(*batch, len(end), *leaf.shape[ndim + 2 :])
+
+    solved, trusted = jax.tree.map(flatten, (solved, trusted | ~short))
+    if namespace(trusted) is jnp or not trusted.all():
+        table = Table(rows, batch, min(window, REREAD), omit)
+        solved = table.redo_carefully(solved, trusted, end - count, count)
+    return jax.tree.map(lambda leaf: leaf[(slice(None),) * ndim + (slice(n),)], solved)
+
+
+def _stretches(rows: Sequence[Operand], window: int, ndim: int) -> Operand:
+    X, y, weights, offset = (operand.aligned(ndim) for operand in rows)
+    if weights.value is None:  # so that the padding has weight 0
+        weights = Operand(np.ones(X.value.shape[-2], bool), 0, bool).aligned(ndim)
+    cast = [None if a.value is None else a.value.astype(a.dtype) for a in (X, y, weights, offset)]
+    pairs = [(None, None) if a is None else cut(a, ndim, window) for a in cast]
+    return Operand(tuple(zip(*pairs, strict=True)), ndim + 1)
+
+
+def _quick(stretches: Any, count: jax.Array, *, omit: bool) -> tuple[Solution, Any]:
+    blocks = [read_block(*rows, omit=omit) for rows in stretches]
+    models = jnp.broadcast_shapes((blocks[0].models,), count.shape[:1])[0]
+    blocks = jax.tree.map(lambda a: jnp.broadcast_to(a, (models, *a.shape[1:])), blocks)
+    # A stretch with no row in use leaves the origin at 0, which is as valid as any.
+    origin = jnp.concatenate([(first := blocks[1].first_row())[0], first[1][None]]).T[:, None]
+    origin = jnp.where(jnp.isfinite(origin), origin, 0)
+    left, right = np.tril_indices(origin.shape[-1] + 1)
+
+    def terms(block: Block) -> tuple[jax.Array, jax.Array]:
+        ones = block.ones()
+        shifted = block.kept(jnp.concatenate([block.X, block.y[..., None]], -1) - origin)
+        table = jnp.concatenate([ones[..., None], shifted], -1)
+        logs = jnp.log(jnp.where(ones > 0, block.weighted(ones), 1))[..., None]
+        products = block.weighted(table)[..., left] * table[..., right]
+        counts = jnp.stack([ones > 0, *row_failures(block)], -1).astype(jnp.int32)
+        return jnp.concatenate([products, logs], -1), counts
+
+    sums, counts = jax.tree.map(window_sums, *map(terms, blocks))
+    windows = Operand((sums, counts, origin, count > 0), 2)
+    return run(_from_sums, windows, scratch=32 * origin.shape[-1] ** 2)
+
+
+def _from_sums(windows: tuple[jax.Array, ...]) -> tuple[Solution, jax.Array]:
+    sums, (nobs, non_finite, invalid), origin, due = (a.T for a in windows)
+    size = len(origin) + 1
+    index = np.zeros((size, size), np.int32)
+    index[np.tril_indices(size)] = np.arange(size * (size + 1) // 2)
+    products = sums[np.maximum(index, index.T)]
+    found = Moments(Totals(nobs, products[0, 0], sums[-1]), products[0, 1:], products[1:, 1:])
+    origin = jnp.broadcast_to(origin, found.sums.shape)
+    solved, trusted = solve_moments(found, origin[:-1], origin[-1], span=256)
+    failures = flag(non_finite > 0, Status.NON_FINITE) | flag(invalid > 0, Status.INVALID_WEIGHTS)
+    failures = jnp.where(due & (nobs > 0), failures, jnp.int32(Status.NO_ROWS))
+    return fail(solved._replace(nobs=jnp.where(due, nobs, 0)), failures), trusted | (failures != 0)
+
+
+def _summarized(stretches: Any, held: tuple[Solution, jax.Array], *, omit: bool) -> Solution:
+    """The same heads and tails, as summaries that merge in place of sums that add."""
+
+    def combine(left: Summary, right: Summary) -> Summary:
+        return merge(jax.tree.map(lambda a, b: jnp.stack([a, b], 2), left, right))
+
+    def running(rows: Any, reverse: bool) -> Summary:
+        block = read_block(*rows, omit=omit)
+        shape = held[1].shape
+
+        def singly(a: jax.Array) -> jax.Array:
+            return jnp.broadcast_to(a, shape + a.shape[2:]).reshape(-1, 1, *a.shape[2:])
+
+        each = summarize(jax.tree.map(singly, block))
+        each = jax.tree.map(lambda a: a.reshape(shape + a.shape[1:]), each)
+        return _scan(combine, each, reverse)
+
+    tails = jax.tree.map(lambda a: jnp.roll(a.at[:, 0].set(0), -1, 1), running(stretches[0], True))
+    windows = Operand(combine(tails, running(stretches[1], False)), 2)
+    return redo(solve_summary, *held, windows, scratch=32 * tails.origin.shape[-1] ** 2)
+
+
+def _scan(combine: Any, parts: Summary, reverse: bool) -> Summary:
+    """Running merges along axis 1 by doubling, so that rounding and code stay small."""
+    size = parts.nobs.shape[1]
+    position = jnp.arange(size)[::-1] if reverse else jnp.arange(size)
+
+    def double(level: jax.Array, sums: Summary) -> Summary:
+        reach = 1 << level
+
+        def earlier(a: jax.Array) -> jax.Array:
+            inside = jnp.expand_dims(position >= reach, (0, *range(2, a.ndim)))
+            return jnp.where(inside, jnp.roll(a, -reach if reverse else reach, 1), 0)
+
+        return combine(jax.tree.map(earlier, sums), sums)
+
+    return lax.fori_loop(0, (size - 1).bit_length(), double, parts)

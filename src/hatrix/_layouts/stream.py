@@ -1,0 +1,101 @@
+"""Rows that arrive in chunks, of which only a summary is kept."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from hatrix._execution import Operand, run, tile_bytes
+from hatrix._kernel import Summary, merge, read_block, summarize
+
+SPAN = 512  # rows in one Householder factorisation, which then stays in cache
+RADIX = 16  # summaries in one merge
+
+
+class SummaryTree:
+    """Merges summaries in a balanced tree, so that rounding and memory grow as log n."""
+
+    def __init__(self, batch: tuple[int, ...]) -> None:
+        self.batch, self.levels = batch, list[Summary]()
+
+    def _join(self, parts: Sequence[Summary]) -> Summary:
+        return jax.tree.map(lambda *leaves: np.concatenate(leaves, len(self.batch)), *parts)
+
+    def _merge(self, parts: Summary) -> Summary:
+        """Each `RADIX` of the `parts (..., k)` as one. Summaries of no rows fill the last."""
+        axis = len(self.batch)
+
+        def fold(leaf: np.ndarray) -> np.ndarray:
+            widths = [(0, -leaf.shape[axis] % RADIX if i == axis else 0) for i in range(leaf.ndim)]
+            groups = -(-leaf.shape[axis] // RADIX)
+            return np.pad(leaf, widths).reshape(*self.batch, groups, RADIX, *leaf.shape[axis + 1 :])
+
+        return run(merge, Operand(jax.tree.map(fold, parts), axis + 1))
+
+    def add(self, parts: Summary, level: int = 0) -> None:
+        """Take in `parts (..., k)`."""
+        if level == len(self.levels):
+            self.levels.append(parts)
+        else:
+            self.levels[level] = self._join([self.levels[level], parts])
+        waiting = self.levels[level]
+        full = waiting.nobs.shape[-1] // RADIX * RADIX
+        if full:
+            before = (slice(None),) * len(self.batch)
+            self.levels[level] = jax.tree.map(lambda a: a[(*before, slice(full, None))], waiting)
+            self.add(
+                self._merge(jax.tree.map(lambda a: a[(*before, slice(full))], waiting)), level + 1
+            )
+
+    def result(self) -> Summary:
+        parts = self._join(self.levels)
+        while parts.nobs.shape[-1] > 1:
+            parts = self._merge(parts)
+        return jax.tree.map(lambda leaf: leaf.take(0, len(self.batch)), parts)
+
+
+class RowBuffer:
+    """Collects chunks of any size, and summarizes them in blocks of one shape."""
+
+    def __init__(self, tree: SummaryTree, p: int, dtype: np.dtype, omit: bool) -> None:
+        self.tree, self.omit, self.filled = tree, omit, 0
+        rows = 2 * tile_bytes() // (max(math.prod(tree.batch), 1) * (p + 2) * dtype.itemsize)
+        self.span = max(min(SPAN, rows), 4 * (p + 2))
+        self.size = self.span << max(rows // self.span, 1).bit_length() - 1
+        shape = (*tree.batch, self.size)
+        self.columns = [
+            np.zeros((*shape, p), dtype),
+            np.zeros(shape, dtype),
+            np.zeros(shape, dtype),
+        ]
+
+    def add(self, X: np.ndarray, y: np.ndarray, weights: np.ndarray | None) -> None:
+        done, n = 0, X.shape[-2]
+        while done < n:
+            count = min(n - done, self.size - self.filled)
+            source, target = slice(done, done + count), slice(self.filled, self.filled + count)
+            self.columns[0][..., target, :] = X[..., source, :]
+            self.columns[1][..., target] = y[..., source]
+            self.columns[2][..., target] = 1 if weights is None else weights[..., source]
+            done, self.filled = done + count, self.filled + count
+            if self.filled == self.size:
+                self.flush()
+
+    def flush(self) -> None:
+        batch, blocks = self.tree.batch, max(1, -(-self.filled // self.span))
+        self.columns[2][..., self.filled :] = 0
+
+        def cut(column: np.ndarray) -> Operand:
+            shape = (*batch, self.size // self.span, self.span, *column.shape[len(batch) + 1 :])
+            before = (slice(None),) * len(batch)
+            return Operand(column.reshape(shape)[(*before, slice(blocks))], len(batch) + 1)
+
+        scratch = 3 * self.span * self.columns[0].shape[-1] * self.columns[0].itemsize
+        self.tree.add(run(_summarize, *map(cut, self.columns), scratch=scratch, omit=self.omit))
+        self.filled = 0
+
+
+def _summarize(*rows: Any, omit: bool) -> Summary:
+    return summarize(read_block(*rows, omit=omit))

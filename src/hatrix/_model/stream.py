@@ -1,0 +1,118 @@
+"""Least squares for data that is larger than memory."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from hatrix._execution import Operand, is_traced, namespace, progress_bar, run
+from hatrix._kernel import Summary, solve_summary
+from hatrix._layouts import RowBuffer, SummaryTree
+from hatrix._model.arguments import Problem, read_problem
+from hatrix._model.fit import Fit
+from hatrix._model.ols import is_min_norm, ols
+from hatrix._statistics.state import State
+
+_FORM = "Each chunk must be (X, y) or (X, y, weights)"
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class PartialFit:
+    """Rows that have been read, in O(p²) memory. It pickles, and merges with others in any order."""
+
+    _summary: Summary = dataclasses.field(repr=False)
+
+    def merge(self, other: "PartialFit") -> "PartialFit":
+        """The rows of both."""
+        return partial_fit([self, other])
+
+    def fit(self, *, ginv: str = "drop") -> Fit:
+        """The fit of the rows so far."""
+        is_min_norm(ginv)
+        summary = Operand(self._summary, self._summary.nobs.ndim)
+        return Fit(State(run(solve_summary, summary)), ginv)
+
+
+def ols_stream(
+    chunks: Iterable[Any], *, nan_policy: str = "propagate", axis: int = -1, ginv: str = "drop"
+) -> Fit:
+    """The `Fit` of all rows of an iterable, read once and in constant memory.
+
+    Each chunk is `(X, y)` or `(X, y, weights)` as for `ols`, with any number of rows, or a
+    `PartialFit`. Under a JAX transformation, the chunks are joined and fitted by `ols`.
+    """
+    is_min_norm(ginv)
+    first, chunks = _peek(chunks)
+    arrays = [] if isinstance(first, PartialFit) else list(first)
+    if is_traced(arrays):
+        problems = [_read(chunk, i, nan_policy, axis) for i, chunk in enumerate(chunks)]
+        X, y, weights = zip(
+            *((a.X.value, a.y.value, a.weights.value) for a in problems), strict=True
+        )
+        weights = [
+            jnp.ones(b.shape[-1], bool) if w is None else w for b, w in zip(y, weights, strict=True)
+        ]
+        rows = jnp.concatenate(X, -2), jnp.concatenate(y, -1)
+        return ols(*rows, weights=jnp.concatenate(weights, -1), nan_policy=nan_policy, ginv=ginv)
+    fit = partial_fit(chunks, nan_policy=nan_policy, axis=axis).fit(ginv=ginv)
+    return jax.tree.map(namespace(arrays).asarray, fit)
+
+
+def partial_fit(
+    chunks: Iterable[Any], *, nan_policy: str = "propagate", axis: int = -1
+) -> PartialFit:
+    """Read part of a stream, to merge with other parts later. The arguments are `ols_stream`'s."""
+    first, chunks = _peek(chunks)
+    form = _form(first if isinstance(first, PartialFit) else _read(first, 0, nan_policy, axis))
+    batch, p, dtype = form
+    tree = SummaryTree(batch)
+    buffer = RowBuffer(tree, p, dtype, nan_policy == "omit")
+    with progress_bar(None, "rows") as advance:
+        for i, chunk in enumerate(chunks):
+            part = chunk if isinstance(chunk, PartialFit) else _read(chunk, i, nan_policy, axis)
+            for name, got, wanted in zip(
+                ("batch shape", "width", "dtype"), _form(part), form, strict=True
+            ):
+                if got != wanted:
+                    raise ValueError(f"Chunk {i} has {name} {got}, but the first has {wanted}.")
+            if isinstance(part, PartialFit):
+                tree.add(jax.tree.map(lambda a: np.expand_dims(a, len(batch)), part._summary))
+            else:
+                buffer.add(*(a.map(np.asarray).value for a in part.rows[:3]))
+                advance(part.shape[0])
+    if buffer.filled or not tree.levels:
+        buffer.flush()
+    return PartialFit(tree.result())
+
+
+def _peek(chunks: Iterable[Any]) -> tuple[Any, Iterator[Any]]:
+    rest = iter(chunks)
+    first = next(rest, None)
+    if first is None:
+        raise ValueError("chunks is empty. A generator can be read only once.")
+    if not isinstance(first, PartialFit | tuple | list):
+        raise TypeError(
+            f"{_FORM}, but chunk 0 is a {type(first).__name__}. For one, pass [(X, y)]."
+        )
+    return first, itertools.chain([first], rest)
+
+
+def _read(chunk: Any, i: int, nan_policy: str, axis: int) -> Problem:
+    if not isinstance(chunk, tuple | list) or len(chunk) not in (2, 3):
+        raise TypeError(f"{_FORM}, but chunk {i} is not.")
+    try:
+        return read_problem(*chunk[:2], chunk[2] if chunk[2:] else None, None, nan_policy, axis)
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"Chunk {i}: {error}") from error
+
+
+def _form(part: PartialFit | Problem) -> tuple[tuple[int, ...], int, np.dtype]:
+    """What all the chunks of a stream have in common."""
+    if isinstance(part, Problem):
+        return part.batch, part.shape[1], part.X.dtype
+    *batch, q = part._summary.origin.shape
+    return tuple(batch), q - 1, part._summary.origin.dtype
