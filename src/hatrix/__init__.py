@@ -1,5 +1,8 @@
 """Thousands to millions of linear models at once, in JAX."""
 
+from hatrix import plot
+from hatrix._frames.lm import lm
+from hatrix._frames.model import Model
 from hatrix._inference.anova import Anova, anova
 from hatrix._inference.compare import Comparison, compare
 from hatrix._inference.diagnostics import ChiSquareTest, breusch_pagan, durbin_watson, vif
@@ -31,6 +34,7 @@ __all__ = [
     "Fit",
     "Influence",
     "Manova",
+    "Model",
     "Moderated",
     "PartialFit",
     "Projection",
@@ -45,6 +49,7 @@ __all__ = [
     "gls",
     "influence",
     "information",
+    "lm",
     "loglik",
     "manova",
     "mle",
@@ -55,6 +60,7 @@ __all__ = [
     "ols_scan",
     "ols_stream",
     "partial_fit",
+    "plot",
     "projection",
     "score",
     "vif",

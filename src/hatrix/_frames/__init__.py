@@ -1,0 +1,1 @@
+"""Formulas and data frames: names on the way in and labels on the way out."""

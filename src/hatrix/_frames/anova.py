@@ -1,0 +1,132 @@
+"""ANOVA and MANOVA tables that do not depend on how the formula codes its factors.
+
+Types I and II compare the spans of sets of terms, which no coding changes, provided that a term
+does not leave part of its span to another that it does not contain (as in `0 + a + b`). Type III
+also needs contrasts that sum to zero over the levels that each model has.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from hatrix._execution import require_memory
+from hatrix._frames.design import Block
+from hatrix._frames.fitted import Fitted, tidy
+from hatrix._frames.formula import Term
+from hatrix._frames.sample import Sample
+from hatrix._frames.table import Frame, Repeated
+from hatrix._inference.anova import anova as anova_of_fit
+from hatrix._inference.manova import manova as manova_of_rows
+from hatrix._model.arguments import choice
+
+NOTES = (
+    "",
+    "aliased",
+    "no unique Type III test: a cell is empty",
+    "no error estimate",
+    "not fitted",
+)
+
+
+def anova(fitted: Fitted, type: int) -> Frame:
+    blocks, terms = _terms(fitted, type)
+    fit = fitted.fit
+    fills = dict.fromkeys(("df", "sum_sq", "fvalue", "pvalue", "partial_eta2"), np.nan)
+    fills |= {"df": 0, "ambiguous": False}
+    values = {name: np.full((*fit.shape, len(terms) + 1), fill) for name, fill in fills.items()}
+    for chosen, sample, X in _recoded(fitted, fitted.sample, blocks, type):
+        table = anova_of_fit(fit if X is fitted.X else sample.fit(X), terms, type)
+        for name, column in values.items():
+            column[..., :-1][chosen] = getattr(table, name)
+    values["df"][..., -1], values["sum_sq"][..., -1] = fit.df_resid, fit.rss
+    notes = _notes(values, np.isnan(fit.rss))
+    notes.index[..., -1] = np.where(np.isnan(fit.rss), len(NOTES) - 1, 0)
+    return fitted.frame({"term": [*map(":".join, terms), "Residuals"]}, values | {"note": notes})
+
+
+def manova(fitted: Fitted, type: int, test: str) -> Frame:
+    sample = fitted.sample
+    if sample.y.ndim == 1 or sample.cov != "classical":
+        raise ValueError(
+            'manova needs several responses, as in "y1 + y2 ~ x", and cov="classical".'
+        )
+    blocks, terms = _terms(fitted, type)
+    jointly = sample.jointly()
+    ((_, _, X),) = _recoded(fitted, jointly, blocks, type)
+    rows = _rows_by_model(jointly, len(sample.y) + X.shape[-1])
+    Y = sample.y if sample.offset is None else sample.y - sample.offset
+    weights = (rows >= 0) * (1 if sample.weights is None else sample.weights[rows])
+    Y, weights = np.moveaxis(Y[:, rows], 0, -2), np.where(rows >= 0, weights, 0)
+    table = manova_of_rows(X[rows], Y, terms, type, test=test, weights=weights)
+    fields = ("df", "statistic", "fvalue", "df_num", "df_den", "pvalue", "ambiguous")
+    values = {name: getattr(table, name) for name in fields}
+    nobs = jointly.tally()[0]
+    values |= {"nobs": nobs, "note": _notes(values, nobs[..., 0] == 0)}
+    term = Repeated(list(map(":".join, terms)), np.arange(len(terms)))
+    return tidy(fitted.writer, table.df.shape, fitted.group_labels(), {"term": term}, values)
+
+
+def _notes(values: dict[str, Any], failed: np.ndarray) -> Repeated:
+    """Why each term has no test. This takes `ambiguous` out of the values."""
+    reasons = [failed[..., None], values.pop("ambiguous"), values["df"] == 0]
+    return Repeated(NOTES, np.select([*reasons, np.isnan(values["pvalue"])], [4, 2, 1, 3]))
+
+
+def _terms(fitted: Fitted, type: int) -> tuple[dict[Term, list[Block]], dict[Any, Any]]:
+    """The blocks of each term, and the columns of each but the intercept."""
+    choice("type", type, (1, 2, 3))
+    blocks = fitted.design.code_terms(share=False)
+    ends = np.cumsum([0, *map(fitted.design.width, blocks.values())]).tolist()
+    terms = {term: slice(*ends[i : i + 2]) for i, term in enumerate(blocks) if term}
+    if not terms:
+        raise ValueError(f"{fitted.formula!r} has no term to test besides the intercept.")
+    return blocks, terms
+
+
+def _recoded(
+    fitted: Fitted, sample: Sample, blocks: dict[Term, list[Block]], type: int
+) -> Iterator[tuple[Any, Sample, np.ndarray]]:
+    """An index of responses that share a design for these tests, their sample, and that design."""
+    design = fitted.design
+    crossed = [name for name in design.factors if any(name in t and len(t) > 1 for t in blocks)]
+    if type != 3 or not crossed:
+        same = blocks == design.blocks
+        yield ..., sample, fitted.X if same else design.matrix(design.values, sample.size, blocks)
+        return
+    present = {name: sample.has_levels(design.factors[name]) for name in crossed}
+    patterns = np.concatenate(list(present.values()), -1)
+    patterns = patterns.reshape(len(patterns) if sample.y.ndim > 1 else 1, -1)
+    _, firsts, which = np.unique(patterns, axis=0, return_index=True, return_inverse=True)
+    for i, first in enumerate(firsts):
+
+        def columns(name: str, reduced: bool, first: int = first) -> Sequence[np.ndarray]:
+            if not reduced or name not in present:
+                return design.columns(design.values, name, reduced)
+            has = present[name][first] if sample.y.ndim > 1 else present[name]
+            has = has[sample.groups.codes] if sample.groups else has
+            return _sum_coded(design.factors[name].codes, has)
+
+        chosen = ... if len(firsts) == 1 else np.flatnonzero(which == i)
+        yield chosen, sample.of_responses(chosen), design.multiply(columns, (sample.size,), blocks)
+
+
+def _sum_coded(codes: np.ndarray, present: np.ndarray) -> list[np.ndarray]:
+    """Each level against the last that is `present ([n], levels)`. An absent one gives zeros."""
+    k = present.shape[-1]
+    last = codes == k - 1 - np.argmax(present[..., ::-1], -1)
+    return [1.0 * (codes == j) - (last & present[..., j]) for j in range(max(k - 1, 1))]
+
+
+def _rows_by_model(sample: Sample, width: int) -> np.ndarray:
+    """`([groups], m)`: the rows in use, padded with −1."""
+    rows = np.flatnonzero(sample.used[0])
+    if not sample.groups:
+        return rows if rows.size else np.array([-1])
+    counts = sample.tally()[0]
+    longest = max(counts.max(), 1)
+    what = f"{len(counts):,} groups padded to the {longest:,} rows of the largest"
+    require_memory(32 * len(counts) * int(longest) * width, what, "Test the large groups apart.")
+    padded = np.full((len(counts), longest), -1)
+    padded[np.arange(longest) < counts] = rows[np.argsort(sample.groups.codes[rows], kind="stable")]
+    return padded

@@ -1,0 +1,137 @@
+"""Coefficients, the statistics of each model, and hypotheses written with names."""
+
+import functools
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from hatrix._frames.extras import constraints, formulaic
+from hatrix._frames.fitted import Fitted
+from hatrix._frames.sample import Sample, pad, padded_size
+from hatrix._frames.table import Frame, Repeated, unknown
+from hatrix._inference.compare import compare as compare_fits
+from hatrix._model.describe import status_in_words
+from hatrix._model.fit import Fit
+
+Columns = dict[str, Any]
+STATISTICS = ("rank", "df_resid", "rss", "r2", "adj_r2", "fvalue", "df_model", "f_pvalue")
+
+
+def coefficients(fitted: Fitted, level: float) -> Columns:
+    """`(..., p)` columns, with NaN for an aliased coefficient, as in R.
+
+    In a model that lacks a level, the others may be measured from another baseline than their
+    names say. There, every coefficient that is not estimable is NaN.
+    """
+    fit = fitted.fit
+    lower, upper = fit.conf_int(level)
+    values = {"estimate": fit.coef, "stderr": fit.stderr, "tvalue": fit.tvalue}
+    values |= {"pvalue": fit.pvalue, "lower": lower, "upper": upper}
+    if np.any(fit.status):
+        present = map(fitted.sample.has_levels, fitted.design.factors.values())
+        whole = functools.reduce(np.logical_and, (a.all(-1, keepdims=True) for a in present), True)
+        shown = ~fit.aliased & (fit.estimable | whole)
+        values = {name: np.where(shown, column, np.nan) for name, column in values.items()}
+    return values | {"aliased": fit.aliased, "estimable": fit.estimable}
+
+
+def statistics(fitted: Fitted) -> Frame:
+    fit = fitted.fit
+    values = {"nobs": fit.nobs, "dropped": fitted.sample.dropped(), "sigma": np.sqrt(fit.sigma2)}
+    values |= {name: getattr(fit, name) for name in (*STATISTICS, "loglik", "aic", "bic")}
+    flags, index = np.unique(fit.status, return_inverse=True)
+    status = Repeated(list(map(status_in_words, flags)), index.reshape(*fit.shape, 1))
+    return fitted.frame({}, _once(values) | {"status": status})
+
+
+def _once(values: Columns) -> Columns:
+    """`(...)` columns as `(..., 1)`: one row for each model."""
+    return {name: np.asarray(column)[..., None] for name, column in values.items()}
+
+
+def linear(fit: Fit, L: np.ndarray, level: float | None, value: Any = 0.0) -> Columns:
+    """`(..., k)` columns for the rows of `L (..., k, p)`, with intervals if there is a `level`."""
+    k = L.shape[-2]
+    size = padded_size(k, 16) if np.prod(fit.shape) * k <= 4096 else k
+    L, value = pad(L, size, 0, axis=-2), pad(np.broadcast_to(value, k), size, 0)
+    test = fit.contrast(L, value)
+    values = {name: getattr(test, name) for name in ("estimate", "stderr", "tvalue", "pvalue")}
+    if level is not None:
+        values["lower"], values["upper"] = fit.predict_interval(L, level=level)
+    return {name: a[..., :k] for name, a in (values | {"estimable": test.estimable}).items()}
+
+
+def read_hypotheses(
+    given: str | Sequence[str], names: list[str]
+) -> tuple[list[str], np.ndarray, np.ndarray]:
+    """Each hypothesis as written, with L and the values of Lβ."""
+    given = [given] if isinstance(given, str) else given
+    if not isinstance(given, list | tuple) or not all(isinstance(text, str) for text in given):
+        raise TypeError(
+            'Write hypotheses as text, such as "x = 1". For a matrix, use the methods of model.fit.'
+        )
+    # Names hold brackets, colons, commas and spaces, so they are replaced before any parsing.
+    longest = "|".join(map(re.escape, sorted(names, key=len, reverse=True)))
+    pattern = re.compile(rf"(?<![\w.:])`?({longest})`?(?![\w.:\[(])")
+    aliases = [f"_b{j}_" for j in range(len(names))]
+    coded = pattern.sub(lambda match: aliases[names.index(match[1])], ",".join(given))
+
+    def spelt(text: str) -> str:
+        return re.sub(r"_b(\d+)_", lambda match: names[int(match[1])], text).strip()
+
+    labels, rows = [], []
+    for part in coded.split(","):
+        labels.append(spelt(part))
+        try:
+            rows.append(constraints.LinearConstraints.from_spec(part, aliases))
+        except KeyError as error:
+            raise unknown("coefficient", spelt(str(error.args[0])), names, "the model") from None
+        except (formulaic.errors.FormulaicError, ValueError, RuntimeError, SyntaxError) as error:
+            raise ValueError(
+                f"{labels[-1]!r} is not a linear hypothesis about the coefficients {names}."
+            ) from error
+        if not np.any(rows[-1].constraint_matrix):
+            raise ValueError(f"{labels[-1]!r} says nothing about a coefficient.")
+    L = np.concatenate([row.constraint_matrix for row in rows], dtype=float)
+    return labels, L, np.concatenate([row.constraint_values for row in rows], dtype=float)
+
+
+def contrast(fitted: Fitted, hypotheses: str | Sequence[str], level: float) -> Frame:
+    labels, L, value = read_hypotheses(hypotheses, fitted.design.names)
+    return fitted.frame(
+        {"hypothesis": labels}, linear(fitted.fit, L, level, value) | {"value": value}
+    )
+
+
+def f_test(fitted: Fitted, hypotheses: str | Sequence[str]) -> Frame:
+    labels, L, value = read_hypotheses(hypotheses, fitted.design.names)
+    test = fitted.fit.f_test(L, value)
+    values = {"df": test.df, "df_resid": fitted.fit.df_resid, "fvalue": test.fvalue}
+    values |= {"pvalue": test.pvalue, "estimable": linear(fitted.fit, L, None)["estimable"].all(-1)}
+    return fitted.frame({"hypothesis": [", ".join(labels)]}, _once(values))
+
+
+def compare(one: Fitted, two: Fitted) -> Frame:
+    a, b = one.sample, two.sample
+    for name, own in _identity(a).items():
+        if not np.array_equal(own, _identity(b)[name], equal_nan=True):
+            raise ValueError(f"To be compared, models must have the same {name}.")
+    test = compare_fits(one.fit, two.fit)
+    both = a.fit(np.concatenate([one.X, two.X], -1))
+    nested = both.rank == np.maximum(one.fit.rank, two.fit.rank)
+    tests = ("fvalue", "pvalue", "lr", "lr_pvalue")
+    values = {"df": test.df, "df_resid": test.df_resid}
+    values |= {name: np.where(nested, getattr(test, name), np.nan) for name in tests}
+    return one.frame({}, _once(values | {"nested": nested}))
+
+
+def _identity(sample: Sample) -> Columns:
+    return {
+        "responses": sample.y,
+        "groups": sample.groups.codes if sample.groups else 0,
+        "weights": 1 if sample.weights is None else sample.weights,
+        "offset": 0 if sample.offset is None else sample.offset,
+        "complete rows. Drop those that lack a column of either before fitting": sample.used,
+    }

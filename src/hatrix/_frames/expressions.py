@@ -1,0 +1,159 @@
+"""One variable of a formula, such as `dose`, `log(x)` or `C(block)`, and its values."""
+
+import ast
+import builtins
+import re
+import unicodedata
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hatrix._frames.extras import pd, stateful, transforms
+from hatrix._frames.table import Series, as_numbers, as_series, factorize, is_quantity, unknown
+
+
+class Numbers(NamedTuple):
+    """A covariate of one or more columns, each `(n,)` with NaN where it is missing."""
+
+    columns: Sequence[np.ndarray]
+    names: list[str]
+
+    @property
+    def missing(self) -> np.ndarray:
+        return np.logical_or.reduce([np.isnan(column) for column in self.columns])
+
+
+class Categories(NamedTuple):
+    """A factor: `codes (n,)` into `levels`, and −1 where it is missing."""
+
+    codes: np.ndarray
+    levels: Any
+    contrasts: Any = None
+
+    @property
+    def missing(self) -> np.ndarray:
+        return self.codes < 0
+
+    def recoded(self, levels: Any) -> "Categories":
+        """In terms of other levels. A level that they lack becomes missing."""
+        position = {level: code for code, level in enumerate(levels.tolist())}
+        codes = np.array([position.get(level, -1) for level in self.levels.tolist()] + [-1])
+        return Categories(codes[self.codes], levels, self.contrasts)
+
+    def within(self, levels: Any, name: str) -> "Categories":
+        """In terms of other levels, which must include every one that occurs."""
+        recoded = self.recoded(levels)
+        unseen = self.codes[recoded.missing & ~self.missing]
+        if unseen.size:
+            raise unknown("level", self.levels.tolist()[unseen[0]], levels, f"the factor {name}")
+        return recoded
+
+
+def categories(data: Any, contrasts: Any = None, *, levels: Any = None) -> Categories:
+    """`C` in a formula. formulaic's own would code a value outside `levels` as the baseline."""
+    codes, found = factorize(as_series(data))
+    if found.dtype.kind == "f" and np.all((found == np.round(found)) & (abs(found) < 2**53)):
+        found = found.astype(np.int64)
+    result = Categories(codes, found, contrasts)
+    return result if levels is None else result.within(pd.Index(levels), "given by levels=")
+
+
+def _lag(*_: Any, **__: Any) -> None:
+    raise ValueError("lag would reach across groups and dropped rows. Add a lagged column instead")
+
+
+class Expression:
+    """A column or Python code. It keeps what transforms such as `center` learn on first use."""
+
+    def __init__(self, name: str, code: bool, names: Sequence[Any], context: Mapping) -> None:
+        self.name, self.context = name, context
+        self.state: dict[str, Any] = {}
+        self.code, self.columns = self._rename(names) if code else (None, [name])
+
+    def _namespace(self) -> dict[str, Any]:
+        own = {"C": categories, "lag": _lag, "offset": np.positive, "sqrt": np.sqrt}
+        return transforms.TRANSFORMS | own | dict(self.context)
+
+    def _rename(self, names: Sequence[Any]) -> tuple[str, list[str]]:
+        """The code with `_c0`, `_c1`, … for its columns, so that a column can have any name."""
+        quoted = re.sub(r"`([^`]*)`", lambda match: f"Q({match[1]!r})", self.name)
+        # Python normalises identifiers, so that the micro sign arrives as a Greek mu.
+        spelt = {unicodedata.normalize("NFKC", n): n for n in names if isinstance(n, str)}
+        functions, columns = self._namespace(), {}
+
+        def alias(column: str) -> ast.Name:
+            return ast.Name(columns.setdefault(column, f"_c{len(columns)}"), ast.Load())
+
+        class Rename(ast.NodeTransformer):
+            def visit_Name(self, node: ast.Name) -> ast.AST:
+                return alias(spelt[node.id]) if node.id in spelt else node
+
+            def visit_Call(self, node: ast.Call) -> ast.AST:
+                called = node.func
+                if ast.unparse(called) == "Q":
+                    return alias(ast.literal_eval(node.args[0]))
+                if isinstance(called, ast.Name) or ast.unparse(called).split(".")[0] in functions:
+                    node.func = ast.Constant(None)  # a column named C does not hide the function
+                    self.generic_visit(node)
+                    node.func = called
+                    return node
+                return self.generic_visit(node)
+
+        tree = Rename().visit(ast.parse(quoted.strip(), mode="eval"))
+        known = {*functions, *columns.values(), *dir(builtins)}
+        for node in ast.walk(tree):
+            if isinstance(node, ast.Name) and node.id not in known:
+                raise unknown("column or function", node.id, names, "data")
+        if not columns:
+            raise ValueError(f"{self.name} reads no column of data.")
+        return ast.unparse(tree), list(columns)
+
+    def evaluate(self, data: Mapping[str, Series]) -> Numbers | Categories:
+        """Code sees only the rows where all its columns are present. The others are missing."""
+        if self.code is None:
+            return self._classify(data[self.name])
+        inputs = [data[name] for name in self.columns]
+        inputs = [
+            pd.Series(as_numbers(a, self.name))
+            if is_quantity(a) and a.dtype.kind not in "mM"
+            else a
+            for a in inputs
+        ]
+        present = np.logical_and.reduce([a.notna().to_numpy() for a in inputs])
+        values = self._run({f"_c{i}": a[present] for i, a in enumerate(inputs)}, data)
+        if len(values.missing) != present.sum():
+            raise ValueError(f"{self.name} must give one value for each row.")
+
+        def spread(column: np.ndarray, gap: float) -> np.ndarray:
+            whole = np.full(len(present), gap)
+            whole[present] = column
+            return whole
+
+        if isinstance(values, Categories):
+            return values._replace(codes=spread(values.codes, -1))
+        return values._replace(columns=[spread(column, np.nan) for column in values.columns])
+
+    def _run(self, inputs: dict[str, Series], data: Mapping[str, Series]) -> Numbers | Categories:
+        inputs = {name: a.astype(bool) if a.dtype.kind == "b" else a for name, a in inputs.items()}
+        try:
+            with np.errstate(all="ignore"):
+                scope = self._namespace() | inputs
+                result = stateful.stateful_eval(self.code, scope, None, self.state, None)
+        except Exception as error:
+            kinds = ", ".join(f"{name!r} is {data[name].dtype}" for name in self.columns)
+            raise ValueError(f"Could not evaluate {self.name}, where {kinds}: {error}") from error
+        return result if isinstance(result, Categories) else self._classify(result)
+
+    def _classify(self, result: Any) -> Numbers | Categories:
+        fields = getattr(getattr(result, "__formulaic_metadata__", None), "column_names", None)
+        result = getattr(result, "__wrapped__", result)
+        if isinstance(result, np.ndarray) and result.ndim == 2:
+            result = dict(zip(fields or range(result.shape[1]), result.T, strict=True))
+        if isinstance(result, dict | pd.DataFrame):
+            named = {f"{self.name}[{k}]": v for k, v in result.items() if str(k)[:2] != "__"}
+            return Numbers([as_numbers(as_series(v), k) for k, v in named.items()], list(named))
+        series = as_series(result)
+        if is_quantity(series) or series.dtype.kind == "c":
+            return Numbers([as_numbers(series, self.name)], [self.name])
+        return categories(series)

@@ -1,0 +1,130 @@
+"""Linear models from a formula and a data frame."""
+
+import unicodedata
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from hatrix._execution import ArrayLike
+from hatrix._frames.design import Design
+from hatrix._frames.expressions import Categories
+from hatrix._frames.fitted import Fitted
+from hatrix._frames.formula import parse
+from hatrix._frames.groups import Groups
+from hatrix._frames.model import Model
+from hatrix._frames.responses import from_formula, from_matrix
+from hatrix._frames.sample import Sample, as_names, read_numbers, read_offset
+from hatrix._frames.table import Frame, Table, example_of_text, factorize, is_numeral
+from hatrix._model.ols import check_covariance
+
+
+def lm(
+    formula: str,
+    data: Frame,
+    by: str | Sequence[str] | None = None,
+    weights: str | ArrayLike = None,
+    offset: str | ArrayLike = None,
+    cov: str = "classical",
+    clusters: str | ArrayLike = None,
+    *,
+    lags: int | None = None,
+    responses: ArrayLike = None,
+    axis: int = -1,
+    context: Mapping[str, Any] | None = None,
+) -> Model:
+    """Fit a linear model for each response in each group. Each drops its own incomplete rows.
+
+    A formula is evaluated as Python code, so never take one from a source that you do not trust.
+
+    Args:
+        formula: Such as `"y ~ a * b + log(x)"`, or `"y1 + y2 ~ x"` for two responses.
+        data: A pandas or polars frame, an Arrow table or a dict of columns, of n rows. Results
+            are frames of the same library, and of pandas for a dict.
+        by: The columns whose labels divide the rows into groups.
+        weights: A column's name or `(n,)` values, as for `ols`.
+        offset: Likewise. The formula may also hold `offset(...)`.
+        cov: As for `ols`.
+        clusters: A column's name or `(n,)` labels, for `cov="cluster"`.
+        lags: For `cov="HAC"`.
+        responses: A `(k, n)` array or frame, such as genes by samples, for a formula with nothing
+            on its left.
+        axis: The axis of `responses` that runs over the rows of `data`.
+        context: Functions and constants for the formula to use, by name.
+
+    Examples:
+        >>> import hatrix as hx
+        >>> model = hx.lm("y ~ x", {"x": [0, 1, 2, 3, 4, 5], "y": [1, 3, 2, 5, 4, 7]})
+        >>> model.coefficients()[["term", "estimate", "pvalue"]].round(4)
+                term  estimate  pvalue
+        0  Intercept    1.0952  0.2401
+        1          x    1.0286  0.0172
+    """
+    lags, table, by = check_covariance(cov, clusters, lags), Table(data), as_names(by, "by")
+    reserved = [*by, *(name for name in (weights, offset, clusters) if isinstance(name, str))]
+    parsed = parse(formula, table.names, reserved, context or {})
+    if bool(parsed.responses) == (responses is not None):
+        raise ValueError(
+            'Give the responses once: on the left of the formula, as in "y ~ x", or as '
+            f"responses= beside a formula with nothing on its left. Got {formula!r}."
+        )
+    columns = table.read(parsed.columns)
+    if responses is None:
+        Y, names = from_formula(parsed.responses, columns)
+    else:
+        Y, names = from_matrix(responses, table, axis)
+    values = {name: expression.evaluate(columns) for name, expression in parsed.variables.items()}
+    for name, value in values.items():
+        if isinstance(value, Categories) and name in table.names and table.is_text(name):
+            _require_true_factor(name, value)
+
+    groups = Groups(table, by) if by else None
+    codes = None if clusters is None else factorize(table.beside(clusters, "clusters"))[0]
+    precisions = read_numbers(table, weights, "weights")
+    known = read_offset(table, offset, parsed, columns)
+    gaps = {name: value.missing for name, value in values.items()}
+    gaps |= {
+        k: np.isnan(a) for k, a in (("weights", precisions), ("offset", known)) if a is not None
+    }
+    gaps |= {
+        k: a < 0 for k, a in (("by", groups and groups.codes), ("clusters", codes)) if a is not None
+    }
+    used = ~np.isnan(Y)
+    for gap in gaps.values():
+        used &= ~gap
+    if precisions is not None:
+        used &= precisions != 0
+    if not used.any():
+        gaps["the response"] = np.isnan(Y).all(0)
+        counts = "".join(f" {gap.sum():,} lack {name}." for name, gap in gaps.items() if gap.any())
+        raise ValueError(f"None of the {table.size:,} rows is complete and has weight.{counts}")
+
+    design = Design(parsed, columns, values, used.any(0))
+    single = responses is None and len(Y) == 1
+    sample = Sample(Y[0] if single else Y, used, precisions, known, groups, codes, cov, lags)
+    given = {"weights": weights, "offset": offset}
+    named = {role: a if isinstance(a, str) else None for role, a in given.items() if a is not None}
+    X = design.matrix(design.values, table.size)
+    return Model(Fitted(formula, design, sample, names, table.writer, named, X, sample.fit(X)))
+
+
+def _require_true_factor(name: str, factor: Categories) -> None:
+    """Refuse a column of plain text that is unlikely to be meant as it would be taken."""
+    levels = [str(level) for level in factor.levels]
+    k, remedy = len(levels), f"If it is a factor as it stands, write C({name})."
+    many = k > 20 or k > max(4, len(factor.codes) / 2)
+    if many and is_numeral(levels):
+        raise ValueError(
+            f"{name!r} looks like numbers or dates that were read as text, such as "
+            f"{example_of_text(levels)!r}, and would become {k:,} levels. Convert it. {remedy}"
+        )
+    if k > 1000:
+        raise ValueError(f"{name!r} is text that would become {k:,} levels. {remedy}")
+    seen: dict[str, str] = {}
+    for level in levels:
+        twin = seen.setdefault(unicodedata.normalize("NFC", level.strip()), level)
+        if twin != level:
+            raise ValueError(
+                f"{name!r} has the levels {twin!a} and {level!a}, which look the same. "
+                f"Clean it. {remedy}"
+            )

@@ -1,0 +1,125 @@
+"""Results for each row: predictions at new ones, and diagnostics of the fitted ones."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from hatrix._execution import require_memory
+from hatrix._frames.estimates import Columns
+from hatrix._frames.fitted import Fitted, tidy
+from hatrix._frames.sample import pad, padded_size, read_numbers, read_offset
+from hatrix._frames.table import Frame, Repeated, Table
+from hatrix._model.arguments import choice
+from hatrix._model.fit import Fit
+
+
+def _by_row(
+    fit: Fit, codes: np.ndarray | None, function: Callable[..., tuple], X: np.ndarray, *rows: Any
+) -> list[np.ndarray]:
+    """`function(fit, X, *rows)` in chunks. With `codes`, each row goes to its own group's model."""
+    m, p = X.shape
+    batch = fit.shape if codes is None else fit.shape[:-1]
+    models = int(np.prod(batch))
+    require_memory(64 * models * m, f"{m:,} rows for each of {models:,} models", "Take fewer.")
+    # Each row takes a copy of its group's fit, so a chunk holds about 2²² numbers.
+    limit = padded_size((1 << 22) // (models * (p if codes is None else p * p + 16)), 1)
+    size = min(padded_size(m, 256 if models < 64 else 1), limit)
+    parts = []
+    for start in range(0, max(m, 1), size):
+        chunk = slice(start, start + size)
+        given = [pad(X[chunk], size, 0, axis=-2), *(pad(a[chunk], size, 1) for a in rows)]
+        if codes is None:
+            parts.append(function(fit, *given))
+        else:
+            own = fit[..., pad(codes[chunk], size, 0)]
+            parts.append([a[..., 0] for a in function(own, *(a[:, None] for a in given))])
+    return [np.concatenate(arrays, -1)[..., :m] for arrays in zip(*parts, strict=True)]
+
+
+def _mean(fit: Fit, X: np.ndarray) -> tuple:
+    return (fit.predict(X),)
+
+
+def _new_rows(fitted: Fitted, table: Table, offset: Any) -> tuple[np.ndarray, Any, Any]:
+    """The design, offset and group codes of new rows. There are no codes without the by columns."""
+    design, groups = fitted.design, fitted.sample.groups
+    formula = design.formula
+    expressions = [*formula.variables.values(), *formula.offsets]
+    data = table.read(name for expression in expressions for name in expression.columns)
+    values = {name: design.evaluate(e, data) for name, e in formula.variables.items()}
+    X = design.matrix(values, table.size)
+    known = read_offset(table, _source(fitted, "offset", offset), formula, data)
+    codes = None
+    if groups and any(name in table.names for name in groups.labels):
+        codes = groups.match(table)
+        X[codes < 0] = np.nan
+    return X, 0 if known is None else known, codes
+
+
+def _source(fitted: Fitted, role: str, given: Any) -> Any:
+    if given is not None or role not in fitted.sources:
+        return given
+    if fitted.sources[role] is None:
+        raise ValueError(f"The model was given values for its {role}, so pass {role}= here too.")
+    return fitted.sources[role]
+
+
+def predict(fitted: Fitted, new_data: Frame, offset: Any) -> np.ndarray:
+    X, known, codes = _new_rows(fitted, Table(new_data, "new_data"), offset)
+    return _by_row(fitted.fit, codes, _mean, X)[0] + known
+
+
+def predictions(
+    fitted: Fitted, new_data: Frame, kind: str, level: float, weights: Any, offset: Any
+) -> Frame:
+    choice("kind", kind, ("mean", "observation"))
+    table, groups = Table(new_data, "new_data"), fitted.sample.groups
+    X, known, codes = _new_rows(fitted, table, offset)
+    given = _source(fitted, "weights", weights) if kind == "observation" else None
+    precisions = np.ones(table.size) if given is None else read_numbers(table, given, "weights")
+
+    def compute(fit: Fit, X: np.ndarray, weights: np.ndarray) -> tuple:
+        test = fit.contrast(X)
+        return test.estimate, test.stderr, *fit.predict_interval(X, kind, level, weights=weights)
+
+    estimate, stderr, lower, upper = _by_row(fitted.fit, codes, compute, X, precisions)
+    values = {"estimate": estimate + known, "stderr": stderr}
+    values |= {"lower": lower + known, "upper": upper + known}
+    values["estimable"] = ~np.isnan(values["estimate"])
+    labels = fitted.group_labels()
+    if groups and codes is not None:
+        labels = _each_row({name: table.frame.get_column(name) for name in groups.labels})
+    # A dict has no library of its own.
+    writer = fitted.writer._replace(row_index=None) if isinstance(new_data, dict) else table.writer
+    responses = fitted.response_labels(estimate.ndim)
+    return tidy(writer, estimate.shape, labels, responses, values, aligned=True)
+
+
+def _each_row(columns: dict[str, Any]) -> dict[str, Repeated]:
+    return {name: Repeated(column, np.arange(len(column))) for name, column in columns.items()}
+
+
+def diagnostics(fitted: Fitted, dfbetas: bool = False) -> Columns:
+    """`([k], n)` columns. A row of weight 0 has a fitted value and a residual, as in R."""
+    sample, n = fitted.sample, fitted.sample.size
+    codes = sample.groups.codes if sample.groups else None
+    (mean,) = _by_row(fitted.fit, codes, _mean, fitted.X)
+    mean = mean + (0 if sample.offset is None else sample.offset)
+    used = sample.used.reshape(mean.shape)
+    shown = used | (False if sample.weights is None else sample.weights == 0)
+    mean = np.where(shown & ~np.isnan(sample.y) & (codes is None or codes >= 0), mean, np.nan)
+    *measures, (_, each) = sample.influence(fitted.X)._asdict().items()
+    values = {"fitted": mean, "residual": sample.y - mean} | {k: a[..., :n] for k, a in measures}
+    if dfbetas:
+        values |= {
+            f"dfbetas[{name}]": each[..., :n, j] for j, name in enumerate(fitted.design.names)
+        }
+    return values | {"used": used}
+
+
+def diagnostics_frame(fitted: Fitted, dfbetas: bool) -> Frame:
+    sample = fitted.sample
+    labels = _each_row(sample.groups.columns if sample.groups else {})
+    parts = labels, fitted.response_labels(2), diagnostics(fitted, dfbetas)
+    return tidy(fitted.writer, sample.y.shape, *parts, aligned=True)

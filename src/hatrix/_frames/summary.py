@@ -1,0 +1,128 @@
+"""A model as text or HTML: R's table for one, and an overview for a batch."""
+
+import dataclasses
+import html
+import math
+
+import numpy as np
+
+from hatrix._frames.estimates import coefficients
+from hatrix._frames.fitted import Fitted
+from hatrix._model.describe import flag_counts, status_in_words, text_table
+
+_MOST_ROWS = 60
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Summary:
+    """Lines above and below a table. It shows itself in a terminal and in a notebook."""
+
+    above: list[str]
+    header: list[str]
+    rows: list[list[str]]
+    below: list[str]
+
+    def __repr__(self) -> str:
+        return "\n".join([*self.above, "", text_table(self.header, self.rows), "", *self.below])
+
+    def _repr_html_(self) -> str:
+        def tagged(tag: str, texts: list[str]) -> str:
+            # Notebooks typeset whatever lies between two dollar signs of one element.
+            escaped = (html.escape(text).replace("$", "<span>$</span>") for text in texts)
+            return "".join(f"<{tag}>{text}</{tag}>" for text in escaped)
+
+        body = "".join(f"<tr>{tagged('th', r[:1])}{tagged('td', r[1:])}</tr>" for r in self.rows)
+        return (
+            f'<div class="tex2jax_ignore mathjax_ignore">{tagged("div", self.above)}'
+            f"<table><thead><tr>{tagged('th', self.header)}</tr></thead><tbody>{body}</tbody>"
+            f"</table>{tagged('div', self.below)}</div>"
+        )
+
+
+def summarize(fitted: Fitted, whole: bool = True) -> Summary:
+    """Unless it is `whole`, a long table is cut short."""
+    summary = _overview(fitted) if fitted.fit.shape else _one(fitted)
+    if fitted.sample.cov != "classical":
+        summary.above.append(f"Covariance: {fitted.sample.cov}")
+    for role, source in fitted.sources.items():
+        summary.above.append(f"{role.capitalize()}: {source or 'given'}")
+    if not whole and len(summary.rows) > _MOST_ROWS:
+        summary.below.insert(0, f"summary() has {len(summary.rows) - _MOST_ROWS:,} more rows.")
+        del summary.rows[_MOST_ROWS:]
+    return summary
+
+
+def _number(value: float) -> str:
+    return "" if np.isnan(value) else f"{value:.4g}"
+
+
+def _pvalue(p: float) -> str:
+    return "<1e-300" if p < 1e-300 else _number(p)
+
+
+def _one(fitted: Fitted) -> Summary:
+    fit, values = fitted.fit, coefficients(fitted, 0.95)
+    p = values["pvalue"]
+    marks = np.select(
+        [fit.aliased, ~fit.estimable, p < 0.001, p < 0.01, p < 0.05],
+        ["aliased", "not estimable", "***", "**", "*"],
+        "",
+    )
+    numbers = (map(_number, values[name]) for name in ("estimate", "stderr", "tvalue"))
+    rows = zip(fitted.design.names, *numbers, map(_pvalue, p), map(str, marks), strict=True)
+    below = [
+        "*** p < 0.001, ** p < 0.01, * p < 0.05",
+        f"Residual standard error {fit.sigma2**0.5:.4g} on {fit.df_resid:,} degrees of freedom",
+        f"R² {fit.r2:.4g}, adjusted {fit.adj_r2:.4g}",
+    ]
+    if not np.isnan(fit.fvalue):
+        degrees = f"{fit.df_model} and {fit.df_resid:,} degrees of freedom"
+        below.append(f"F {fit.fvalue:.4g} on {degrees}, p {_pvalue(fit.f_pvalue)}")
+    if fit.status:
+        below.append(f"Flagged: {status_in_words(fit.status)}")
+    if fit.aliased.any():
+        below.append(
+            "An aliased column depends on earlier ones. A coefficient that is not estimable "
+            "would change if another column were dropped in its place."
+        )
+    above = [
+        f"Linear model: {fitted.formula}",
+        f"{fit.nobs:,} rows used, {fitted.sample.dropped():,} dropped as incomplete",
+    ]
+    return Summary(above, ["", "estimate", "stderr", "t", "p", ""], list(map(list, rows)), below)
+
+
+def _spread(values: np.ndarray) -> list[str]:
+    known = values[np.isfinite(values)]
+    return list(map(_number, np.percentile(known, [5, 50, 95]))) if known.size else [""] * 3
+
+
+def _overview(fitted: Fitted) -> Summary:
+    fit, sample, values = fitted.fit, fitted.sample, coefficients(fitted, 0.95)
+    parts = [f"{len(sample.y):,} responses"] if sample.y.ndim > 1 else []
+    if sample.groups:
+        parts.append(f"{sample.groups.size:,} groups by {', '.join(sample.groups.labels)}")
+    dropped = np.broadcast_to(sample.dropped(), fit.shape)
+    above = [
+        f"{math.prod(fit.shape):,} linear models: {fitted.formula}",
+        " × ".join(parts),
+        f"Rows per model: {fit.nobs.min():,} to {fit.nobs.max():,}. {dropped.sum():,} dropped as "
+        f"incomplete, from {np.count_nonzero(dropped):,} of the models",
+    ]
+    if sample.groups and sample.groups.codes.min() < 0:
+        above.append(f"Rows dropped for lack of a group: {np.sum(sample.groups.codes < 0):,}")
+    rows = []
+    for j, name in enumerate(fitted.design.names):
+        known = fit.estimable[..., j]
+        counts = np.sum(values["pvalue"][..., j][known] < 0.05), np.sum(~known)
+        rows.append(
+            [name, *_spread(values["estimate"][..., j][known]), *(f"{c:,}" for c in counts)]
+        )
+    rows += [["σ", *_spread(fit.sigma2**0.5), "", ""], ["R²", *_spread(fit.r2), "", ""]]
+    flagged = np.flatnonzero(fit.status)
+    below = [f"Flagged: {len(flagged):,}" if len(flagged) else "No model is flagged."]
+    if len(flagged):
+        reasons = ", ".join(f"{n:,} {words}" for words, n in flag_counts(fit.status).items())
+        first = "; ".join(map(fitted.describe, flagged[:5].tolist()))
+        below = [f"{below[0]} ({reasons})", f"Among them: {first}. statistics() lists every model."]
+    return Summary(above, ["", "5%", "median", "95%", "p < 0.05", "not estimable"], rows, below)

@@ -1,0 +1,190 @@
+"""Reads the columns of any frame as pandas series, and writes frames of the same library."""
+
+import difflib
+import re
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from hatrix._frames.extras import nw, pd
+from hatrix._model.labels import encode
+
+Frame: TypeAlias = Any
+"""A pandas or polars data frame, an Arrow table, or as input a dict of columns."""
+
+Series: TypeAlias = Any
+"""A pandas series with a default index: the one form in which columns are read."""
+
+
+class Table:
+    """A caller's frame."""
+
+    def __init__(self, data: Frame, name: str = "data") -> None:
+        if isinstance(data, Mapping):
+            data = pd.DataFrame(dict(data))
+        self.frame, self.name = nw.from_native(data, eager_only=True, pass_through=True), name
+        if not isinstance(self.frame, nw.DataFrame):
+            raise TypeError(
+                f"{name} must be a pandas or polars data frame, an Arrow table or a dict of "
+                f"columns, but got {type(data).__name__}. Collect a lazy frame first."
+            )
+        self.names, self.size = self.frame.columns, len(self.frame)
+        self.writer = Writer(self.frame.implementation, nw.maybe_get_index(self.frame))
+
+    def column(self, name: str) -> Series:
+        if name not in self.names:
+            raise unknown("column", name, self.names, self.name)
+        if self.frame.implementation.is_pandas():
+            return as_series(self.frame.to_native()[name])
+        series = self.frame.get_column(name)
+        if series.dtype in (nw.String, nw.Categorical, nw.Enum):
+            return _categorical(series)
+        if series.dtype == nw.Datetime and series.dtype.time_zone:
+            utc = pd.Series(
+                series.dt.convert_time_zone("UTC").dt.replace_time_zone(None).to_numpy()
+            )
+            return utc.dt.tz_localize("UTC").dt.tz_convert(series.dtype.time_zone)
+        return as_series(series.to_numpy())
+
+    def read(self, names: Iterable[str]) -> dict[str, Series]:
+        return {name: self.column(name) for name in dict.fromkeys(names)}
+
+    def is_text(self, name: str) -> bool:
+        return self.frame.get_column(name).dtype in (nw.String, nw.Object)
+
+    def beside(self, given: Any, what: str) -> Series:
+        """A column by its name, or a value for each row."""
+        if isinstance(given, str):
+            return self.column(given)
+        if np.shape(given) != (self.size,):
+            raise ValueError(
+                f"{what} must name a column or hold a value for each of the {self.size} rows, "
+                f"but has shape {np.shape(given)}."
+            )
+        if isinstance(given, pd.Series):
+            given = given.iloc[self.order_of(given.index, [self.writer.row_index])]
+        return as_series(given)
+
+    def order_of(self, labels: Any, candidates: Iterable[Any]) -> np.ndarray | slice:
+        """Where each row is among `labels`, if a candidate holds them all. Else, by position."""
+        labels = pd.Index(labels)
+        for own in candidates:
+            if own is not None and labels.is_unique:
+                order = labels.get_indexer(own)
+                if np.array_equal(np.sort(order), np.arange(self.size)):
+                    return order
+        return slice(None)
+
+
+def _categorical(series: Any) -> Series:
+    """Text is coded by its own library, which is far faster than making Python strings of it."""
+    text = series.cast(nw.String)
+    if nw.is_ordered_categorical(series):
+        levels = series.cat.get_categories().cast(nw.String).to_list()
+    else:
+        levels = text.drop_nulls().unique().sort().to_list()
+    if not levels:
+        return pd.Series(np.full(len(series), np.nan))
+    codes = text.replace_strict(levels, list(range(len(levels))), return_dtype=nw.Int32)
+    return pd.Series(pd.Categorical.from_codes(codes.fill_null(-1).to_numpy(), levels))
+
+
+def as_series(values: Any) -> Series:
+    """With a proper dtype for numbers, booleans and dates that are held as Python objects."""
+    if isinstance(values, pd.Series):
+        series = values.reset_index(drop=True)
+    else:
+        series = pd.Series(values, copy=False)
+    if series.dtype != object:
+        return series
+    held = pd.api.types.infer_dtype(series.dropna())
+    if held in ("floating", "mixed-integer-float", "decimal", "empty"):
+        return series.where(series.notna(), np.nan).astype(float)
+    if held in ("date", "datetime"):
+        return pd.to_datetime(series)
+    return series.convert_dtypes() if held in ("boolean", "integer", "timedelta") else series
+
+
+def is_quantity(series: Series) -> bool:
+    return series.dtype.kind in "iufmM" or str(series.dtype).startswith("decimal")
+
+
+def as_numbers(series: Series, what: str) -> np.ndarray:
+    """Float64, with NaN for null. Dates are days since 1970, and durations are days."""
+    if series.dtype.kind == "M":
+        series = pd.to_datetime(series, utc=True) - pd.Timestamp("1970-01-01", tz="UTC")
+    if series.dtype.kind == "m":
+        series = series / pd.Timedelta(days=1)
+    if not is_quantity(series) and series.dtype.kind != "b":
+        raise TypeError(
+            f"{what} must hold real numbers, but holds {example_of_text(series.dropna())!r}. "
+            "If it is a column of numbers that was read as text, convert it."
+        )
+    if isinstance(series.dtype, np.dtype):
+        return series.to_numpy(float)
+    return series.to_numpy(float, na_value=np.nan)
+
+
+def example_of_text(values: Any) -> Any:
+    """The first value that is no number, which is likely why a column was read as text."""
+    values = pd.Series(np.asarray(values, object))
+    odd = values[pd.to_numeric(values.astype(str), errors="coerce").isna()]
+    return next(iter(odd if len(odd) else values), None)
+
+
+def is_numeral(values: Collection[Any]) -> bool:
+    """Whether most of these are digits and symbols, such as "1,5", "$3" or "2024-01-31"."""
+    numeral = re.compile(r"\W*\d[\d\W]*([eE][-+]?\d+\s*)?")
+    return 2 * sum(bool(numeral.fullmatch(str(value))) for value in values) > len(values)
+
+
+def factorize(series: Series) -> tuple[np.ndarray, Any]:
+    """Codes, −1 where missing, and the levels that occur: sorted, or in a categorical's order."""
+    if isinstance(series.dtype, np.dtype) and series.dtype.kind in "iu":
+        levels, codes = encode(series.to_numpy(), "labels")
+        return codes, pd.Index(levels)
+    if series.dtype.kind == "f":  # a nullable column can hold NaN beside null
+        series = pd.Series(as_numbers(series, "labels"))
+    codes, levels = pd.factorize(series, sort=True)
+    return codes, pd.Index(levels.tolist(), tupleize_cols=False)
+
+
+def unknown(kind: str, name: Any, known: Iterable[Any], where: str) -> ValueError:
+    known = list(map(str, known))
+    folded = {other.casefold(): other for other in known}
+    close = difflib.get_close_matches(str(name).casefold(), folded, 1)
+    listed = ", ".join(map(repr, known[:12])) + (", …" if len(known) > 12 else "")
+    hint = f"Did you mean {folded[close[0]]!r}?" if close else f"It has {listed or 'none'}."
+    return ValueError(f"There is no {kind} {name!r} in {where}. {hint}")
+
+
+class Repeated(NamedTuple):
+    """A column of labels, `values[index]`."""
+
+    values: Any
+    index: np.ndarray
+
+
+class Writer(NamedTuple):
+    """The library of a caller's frame, and its index if it has one."""
+
+    backend: Any
+    row_index: Any
+
+    def write(self, columns: dict[str, Any], rows: np.ndarray | None = None) -> Frame:
+        """A frame of flat columns. Given the input `rows` that it describes, it has their index."""
+        made = {
+            name: self._labels(values) if isinstance(values, Repeated) else values
+            for name, values in columns.items()
+        }
+        frame = nw.from_dict(made, backend=self.backend).to_native()
+        if rows is not None and self.row_index is not None:
+            frame.index = self.row_index[rows]
+        return frame
+
+    def _labels(self, labels: Repeated) -> Any:
+        values = labels.values
+        if not isinstance(values, nw.Series):
+            values = nw.new_series("", list(values), backend=self.backend)
+        return nw.maybe_reset_index(values[labels.index])

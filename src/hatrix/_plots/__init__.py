@@ -1,0 +1,1 @@
+"""Plots of fitted models. `hatrix.plot` lists them."""
