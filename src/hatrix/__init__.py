@@ -21,6 +21,10 @@ from hatrix._model.projection import Projection, projection
 from hatrix._model.rolling import ols_rolling
 from hatrix._model.scan import ScanHits, ols_scan
 from hatrix._model.stream import PartialFit, ols_stream, partial_fit
+from hatrix._simulation.averages import Measure
+from hatrix._simulation.draws import normal
+from hatrix._simulation.performance import Performance, performance
+from hatrix._simulation.study import simulate
 from hatrix._statistics.estimates import Contrast
 from hatrix._statistics.hypotheses import FTest
 
@@ -34,9 +38,11 @@ __all__ = [
     "Fit",
     "Influence",
     "Manova",
+    "Measure",
     "Model",
     "Moderated",
     "PartialFit",
+    "Performance",
     "Projection",
     "ScanHits",
     "Status",
@@ -54,14 +60,17 @@ __all__ = [
     "manova",
     "mle",
     "moderate",
+    "normal",
     "ols",
     "ols_groups",
     "ols_rolling",
     "ols_scan",
     "ols_stream",
     "partial_fit",
+    "performance",
     "plot",
     "projection",
     "score",
+    "simulate",
     "vif",
 ]

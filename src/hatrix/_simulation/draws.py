@@ -1,0 +1,150 @@
+"""Seeds, and random draws that are functions of a seed and a counter.
+
+Everything comes from the Threefry cipher behind JAX's default keys. Draws are made from its words
+in float32, on flat arrays: XLA's CPU code for float64 logarithms, and for any array whose last
+axis is short, is not vectorised.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.random import threefry2x32_p
+
+from hatrix._execution import Array, require_memory
+from hatrix._model.arguments import count
+
+_OWN = np.uint32(1 << 31)  # counters from here on are out of the reach of `split` and `fold_in`
+_SINE = [(-1) ** k * (math.pi / 2) ** (2 * k + 1) / math.factorial(2 * k + 1) for k in range(6)]
+
+
+def read_seed(seed: Any, name: str = "seed") -> Array:
+    """`(2,)` uint32: the Threefry key for an integer or a JAX key. NumPy for a Python integer."""
+    if not isinstance(seed, jax.Array):
+        number = count(name, seed, minimum=0)
+        if number >> 64:
+            raise ValueError(f"{name} must be below 2**64, but got {seed}.")
+        return np.array(divmod(number, 1 << 32), np.uint32)
+    if jnp.issubdtype(seed.dtype, jax.dtypes.prng_key):
+        if not seed.shape:
+            words = jax.random.key_data(seed)
+            return words if words.shape == (2,) else jax.random.bits(seed, (2,), jnp.uint32)
+    elif seed.shape == (2,) and seed.dtype == jnp.uint32:
+        return seed
+    elif not seed.shape and jnp.issubdtype(seed.dtype, jnp.integer):
+        return jax.random.key_data(jax.random.key(seed, impl="threefry2x32"))
+    raise TypeError(
+        f"{name} must be one integer or one JAX key, but got {seed.dtype} of shape {seed.shape}. "
+        "Use jax.vmap for several."
+    )
+
+
+def read_reps(reps: int | range) -> range:
+    """The numbers of the replicates."""
+    numbers = reps if isinstance(reps, range) else range(count("reps", reps))
+    if not numbers or numbers.start < 0 or numbers.step != 1:
+        raise ValueError(
+            f"reps must be a count or a range of consecutive replicates, such as range(100, 200), "
+            f"but got {reps!r}."
+        )
+    if numbers.stop > 1 << 32:
+        raise ValueError(f"A seed has 2**32 replicates, but reps is {reps!r}. Use several seeds.")
+    return numbers
+
+
+def numbered(reps: range, bytes_each: int) -> np.ndarray:
+    """The numbers as an array, if what is made for each of them can be held."""
+    require_memory(len(reps) * bytes_each, f"{len(reps):,} replicates", "Ask for fewer at a time.")
+    return np.arange(reps.start, reps.stop, dtype=np.uint32)
+
+
+def words(seed: jax.Array, slot: Array, index: Array) -> tuple[jax.Array, jax.Array]:
+    """Two random uint32 for each broadcast `seed (..., 2)`, `slot` and `index`."""
+    counters = _OWN + jnp.asarray(slot, jnp.uint32), jnp.asarray(index, jnp.uint32)
+    return threefry2x32_p.bind(*jnp.broadcast_arrays(seed[..., 0], seed[..., 1], *counters))
+
+
+def _uniform(word: jax.Array) -> jax.Array:
+    """In (0, 1], from the upper 31 bits."""
+    return ((word >> 1).astype(jnp.int32).astype(jnp.float32) + 0.5) * 2.0**-31
+
+
+def _quarter_sine(x: jax.Array) -> jax.Array:
+    """sin(πx/2) on [−1, 1], to float32 rounding."""
+    series: Any = 0.0
+    for coefficient in reversed(_SINE):
+        series = series * (x * x) + coefficient
+    return series * x
+
+
+def _normal_pair(first: jax.Array, second: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Box and Muller's transform, with an angle on half the circle and a radius of either sign."""
+    radius = jnp.sqrt(jnp.abs(2 * jnp.log(_uniform(first))))
+    radius = lax.optimization_barrier(jnp.where(first & 1 == 1, radius, -radius))
+    angle = lax.bitcast_convert_type(second, jnp.int32).astype(jnp.float32) * 2.0**-31
+    pair = radius * _quarter_sine(angle), radius * _quarter_sine(1 - jnp.abs(angle))
+    return lax.optimization_barrier(pair)
+
+
+def normal(key: jax.Array, shape: int | Sequence[int] = (), dtype: Any = float) -> jax.Array:
+    """Standard normal draws, like `jax.random.normal` but several times faster on a CPU.
+
+    The draws have float32 resolution whatever the `dtype`, and reach 6.6 standard deviations.
+
+    Examples:
+        >>> import jax, hatrix as hx
+        >>> hx.normal(jax.random.key(0), (100, 4)).shape
+        (100, 4)
+    """
+    sizes = [count("shape", n, 0) for n in (shape if isinstance(shape, Sequence) else [shape])]
+    size = math.prod(sizes)
+    if not jnp.issubdtype(dtype, jnp.floating):
+        raise TypeError(f"dtype must be a floating-point type, but got {dtype!r}.")
+    if size > 1 << 32:
+        raise ValueError(f"A key gives 2**32 draws, but shape is {shape}. Split the key.")
+    pair = _normal_pair(*words(read_seed(key, "key"), 0, lax.iota(jnp.uint32, -(-size // 2))))
+    flat = lax.optimization_barrier(jnp.concatenate(pair))
+    return flat[:size].reshape(sizes).astype(jax.dtypes.canonicalize_dtype(dtype))
+
+
+def normals(seed: jax.Array, index: jax.Array, number: int) -> jax.Array:
+    """`(number, b)` float32 standard normals, for the replicates `index (b,)`."""
+    slots = np.arange(-(-number // 2))[:, None]
+    return lax.optimization_barrier(jnp.concatenate(_normal_pair(*words(seed, slots, index))))[
+        :number
+    ]
+
+
+def chi_squares(seed: jax.Array, index: jax.Array, df: jax.Array) -> jax.Array:
+    """`(k, b)` float32 χ² draws on whole `df (k, b)`, independent of `normals`.
+
+    Marsaglia and Tsang's method: for x normal and w = x/√(9d), d(1 + w)³ is gamma of shape d + 1/3
+    if kept with probability exp(3d·(log(1 + w) − w + w²/2 − w³/3)). Each round offers two
+    candidates, so that a tile seldom needs a second.
+    """
+    d = jnp.maximum(df, 2).astype(jnp.float32) / 2 - 1 / 3
+    k, stride = len(df), lax.rsqrt(9 * d)
+
+    def candidate(x: jax.Array, word: jax.Array) -> jax.Array:
+        w = jnp.maximum(x * stride, -1)
+        series = -(w**4) * (1 / 4 - w * (1 / 5 - w * (1 / 6 - w * (1 / 7 - w / 8))))
+        direct = jnp.log(1 + w) - w * (1 - w * (1 / 2 - w / 3))
+        kept = jnp.log(_uniform(word)) < 3 * d * jnp.where(jnp.abs(w) < 0.125, series, direct)
+        return jnp.where(df < 2, x * x, jnp.where(kept, 2 * d * (1 + w) ** 3, -1))
+
+    def offer(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        slot, found = carry
+        first, second = words(seed, slot + jnp.arange(2 * k, dtype=jnp.uint32)[:, None], index)
+        for x, word in zip(
+            _normal_pair(first[:k], second[:k]), (first[k:], second[k:]), strict=True
+        ):
+            found = jnp.where(found < 0, candidate(x, word), found)
+        return slot + 2 * k, found
+
+    shape = jnp.broadcast_shapes(df.shape, index.shape, seed.shape[:-1])
+    start = jnp.uint32(1 << 30), jnp.full(shape, -1, jnp.float32)
+    return jnp.where(df > 0, lax.while_loop(lambda c: jnp.any(c[1] < 0), offer, start)[1], 0)

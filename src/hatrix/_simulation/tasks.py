@@ -1,0 +1,152 @@
+"""Cuts a study into tiles, and runs them on threads, devices or an executor, in order."""
+
+import collections
+import contextlib
+import dataclasses
+import heapq
+import itertools
+import threading
+import uuid
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+import numpy as np
+
+from hatrix._execution import cores, on_cpu
+from hatrix._simulation.conditions import trace_cells
+from hatrix._simulation.program import Program, x64_enabled
+
+_TASKS = 256  # that an executor has in hand, and into which a study of moderate size is cut
+_TASK_BYTES = 4 << 20
+_TASK_TILES = 256
+
+
+@dataclasses.dataclass(frozen=True)
+class Study:
+    """All that a worker must know. `summarise` is applied to each tile's results, if given."""
+
+    replicate: Callable
+    grid: dict[str, list[Any]]
+    seed: np.ndarray
+    summarise: Callable | None
+    x64: bool = dataclasses.field(default_factory=x64_enabled)
+    name: str = dataclasses.field(default_factory=lambda: uuid.uuid4().hex)
+
+
+@dataclasses.dataclass(frozen=True, order=True)
+class Task:
+    """Replicates from `start` to `stop` under one condition, in tiles of `size`."""
+
+    start: int
+    cell: int
+    stop: int
+    size: int
+
+
+class Runner:
+    """Runs tasks in this process, on each device in turn."""
+
+    def __init__(
+        self, study: Study, cells: list[tuple[Program, tuple]], devices: Sequence[Any] | None = None
+    ) -> None:
+        self.study, self.cells = study, cells
+        # Simulated CPU devices share the cores that threads use already.
+        self.devices = devices or jax.local_devices()[: 1 if on_cpu() else None]
+        self._turns, self._lock = itertools.cycle(self.devices), threading.Lock()
+        self._compiled: dict[tuple, Callable] = {}
+
+    def __call__(self, task: Task) -> list[Any]:
+        starts = range(task.start, task.stop, task.size)
+        with jax.enable_x64(self.study.x64):
+            return [self._tile(task, start) for start in starts]
+
+    def _tile(self, task: Task, start: int) -> Any:
+        program, numbers = self.cells[task.cell]
+        arguments, leaves = (self.study.seed, np.uint32(start), numbers), None
+        with self._lock:  # held through a first call, so that one thread compiles
+            key = program, task.size, next(self._turns)
+            if key not in self._compiled:
+                compiled = program.on_device(*key[1:])
+                leaves = compiled(*arguments)
+                self._compiled[key] = compiled
+        parts = [
+            np.asarray(a)[: task.stop - start] for a in leaves or self._compiled[key](*arguments)
+        ]
+        if self.study.summarise is None:
+            return parts
+        return self.study.summarise(jax.tree.unflatten(jax.tree.structure(program.shapes), parts))
+
+
+_runners: dict[str, Runner] = {}  # in a worker, for the latest studies
+_registry = threading.Lock()
+
+
+def _run_task(study: Study, task: Task) -> list[Any]:
+    with _registry, jax.enable_x64(study.x64):
+        if study.name not in _runners:
+            for name in list(_runners)[:-3]:
+                del _runners[name]
+            _runners[study.name] = Runner(study, trace_cells(study.replicate, study.grid))
+        runner = _runners[study.name]
+    return runner(task)
+
+
+def check_executor(executor: Any) -> None:
+    if not hasattr(executor, "submit"):
+        raise TypeError(f"executor must be a concurrent.futures.Executor, but got {executor!r}.")
+    context = getattr(executor, "_mp_context", None)
+    if context is not None and context.get_start_method() == "fork":
+        raise ValueError(
+            "executor forks its workers, in which JAX can hang. Create it with "
+            'mp_context=multiprocessing.get_context("spawn").'
+        )
+
+
+def run_tiles(
+    runner: Runner, reps: range, batch_size: int | None, executor: Any
+) -> Generator[tuple[int, int, Any], None, None]:
+    """`(cell, replicates, results)` of each tile. All conditions advance together, in order."""
+
+    def tasks(cell: int) -> Iterator[Task]:
+        program = runner.cells[cell][0]
+        size = min(batch_size, len(reps)) if batch_size else program.tile_size(len(reps))
+        tiles = 1
+        if executor is not None:
+            tiles = min(len(reps) * len(runner.cells) // (size * _TASKS), _TASK_TILES)
+            if runner.study.summarise is None:
+                tiles = min(tiles, _TASK_BYTES // (size * program.result_bytes + 1))
+        step = size * max(tiles, 1)
+        return (Task(start, cell, min(start + step, reps.stop), size) for start in reps[::step])
+
+    pending = heapq.merge(*map(tasks, range(len(runner.cells))))
+    with contextlib.ExitStack() as stack:
+        if executor is None:
+            workers = max(cores() + 1 if on_cpu() else 0, 2 * len(runner.devices))
+            pool = stack.enter_context(ThreadPoolExecutor(workers, thread_name_prefix="hatrix"))
+            done = _in_order(lambda task: pool.submit(runner, task), pending, 2 * workers)
+        else:
+            study = runner.study
+            done = _in_order(lambda task: executor.submit(_run_task, study, task), pending, _TASKS)
+        for task, tiles in stack.enter_context(contextlib.closing(done)):
+            for start, tile in zip(range(task.start, task.stop, task.size), tiles, strict=True):
+                yield task.cell, min(task.size, task.stop - start), tile
+
+
+def _in_order(
+    submit: Callable, tasks: Iterable[Task], ahead: int
+) -> Generator[tuple[Task, Any], None, None]:
+    """Like `Executor.map`, but with a bounded number of tasks submitted at a time."""
+    tasks, queue = iter(tasks), collections.deque[tuple[Task, Any]]()
+    try:
+        while True:
+            for task in itertools.islice(tasks, ahead - len(queue)):
+                queue.append((task, submit(task)))
+            if not queue:
+                return
+            yield queue[0][0], queue[0][1].result()
+            queue.popleft()
+    finally:
+        for _, future in queue:
+            future.cancel()
