@@ -22,8 +22,12 @@ from hatrix._model.rolling import ols_rolling
 from hatrix._model.scan import ScanHits, ols_scan
 from hatrix._model.stream import PartialFit, ols_stream, partial_fit
 from hatrix._simulation.averages import Measure
+from hatrix._simulation.bootstrap import Bootstrap, bootstrap
 from hatrix._simulation.draws import normal
 from hatrix._simulation.performance import Performance, performance
+from hatrix._simulation.permutation import PermutationTest, permutation_test
+from hatrix._simulation.power import power, sample_size
+from hatrix._simulation.sampling import GaussianDesign, sample_fits
 from hatrix._simulation.study import simulate
 from hatrix._statistics.estimates import Contrast
 from hatrix._statistics.hypotheses import FTest
@@ -31,11 +35,13 @@ from hatrix._statistics.hypotheses import FTest
 __all__ = [
     "MLE",
     "Anova",
+    "Bootstrap",
     "ChiSquareTest",
     "Comparison",
     "Contrast",
     "FTest",
     "Fit",
+    "GaussianDesign",
     "Influence",
     "Manova",
     "Measure",
@@ -43,12 +49,14 @@ __all__ = [
     "Moderated",
     "PartialFit",
     "Performance",
+    "PermutationTest",
     "Projection",
     "ScanHits",
     "Status",
     "add_intercept",
     "adjust_pvalues",
     "anova",
+    "bootstrap",
     "breusch_pagan",
     "compare",
     "durbin_watson",
@@ -68,8 +76,12 @@ __all__ = [
     "ols_stream",
     "partial_fit",
     "performance",
+    "permutation_test",
     "plot",
+    "power",
     "projection",
+    "sample_fits",
+    "sample_size",
     "score",
     "simulate",
     "vif",

@@ -114,9 +114,8 @@ def normal(key: jax.Array, shape: int | Sequence[int] = (), dtype: Any = float) 
 def normals(seed: jax.Array, index: jax.Array, number: int) -> jax.Array:
     """`(number, b)` float32 standard normals, for the replicates `index (b,)`."""
     slots = np.arange(-(-number // 2))[:, None]
-    return lax.optimization_barrier(jnp.concatenate(_normal_pair(*words(seed, slots, index))))[
-        :number
-    ]
+    pair = _normal_pair(*words(seed, slots, index))
+    return lax.optimization_barrier(jnp.concatenate(pair))[:number]
 
 
 def chi_squares(seed: jax.Array, index: jax.Array, df: jax.Array) -> jax.Array:
