@@ -41,7 +41,7 @@ def anova(fitted: Fitted, type: int) -> Frame:
             column[..., :-1][chosen] = getattr(table, name)
     values["df"][..., -1], values["sum_sq"][..., -1] = fit.df_resid, fit.rss
     notes = _notes(values, np.isnan(fit.rss))
-    notes.index[..., -1] = np.where(np.isnan(fit.rss), len(NOTES) - 1, 0)
+    notes.positions[..., -1] = np.where(np.isnan(fit.rss), len(NOTES) - 1, 0)
     return fitted.frame({"term": [*map(":".join, terms), "Residuals"]}, values | {"note": notes})
 
 
@@ -100,7 +100,7 @@ def _recoded(
     _, firsts, which = np.unique(patterns, axis=0, return_index=True, return_inverse=True)
     for i, first in enumerate(firsts):
 
-        def columns(name: str, reduced: bool, first: int = first) -> Sequence[np.ndarray]:
+        def columns(name: str, reduced: bool, first: Any = first) -> Sequence[np.ndarray]:
             if not reduced or name not in present:
                 return design.columns(design.values, name, reduced)
             has = present[name][first] if sample.y.ndim > 1 else present[name]

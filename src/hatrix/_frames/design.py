@@ -55,7 +55,7 @@ class Design:
         """
 
         def pieces(term: Term) -> list[frozenset[str]]:
-            options = [((), (name,)) if name in self.factors else ((name,),) for name in term]
+            options = [((name,), ()) if name in self.factors else ((name,),) for name in term]
             return [frozenset(sum(chosen, ())) for chosen in itertools.product(*options)]
 
         blocks, terms = {}, self.formula.terms
@@ -118,12 +118,12 @@ class Design:
         flat = list(itertools.chain(*(blocks or self.blocks).values()))
         p = self.width(flat)
         what = f"A design of {math.prod(shape):,} × {p:,}"
-        require_memory(8 * p * math.prod(shape), what, "Work on fewer rows, levels or groups.")
+        require_memory(16 * p * math.prod(shape), what, "Work on fewer rows, levels or groups.")
         X, columns = np.empty((p, *shape)), functools.cache(columns)
         products = (itertools.product(*(columns(*part) for part in b[::-1])) for b in flat)
         for j, parts in enumerate(itertools.chain(*products)):
             X[j] = functools.reduce(_times, parts) if parts else 1
-        return np.moveaxis(X, 0, -1)
+        return np.ascontiguousarray(np.moveaxis(X, 0, -1))  # groups gather whole rows
 
     def evaluate(self, expression: Expression, data: Mapping[str, Series]) -> Numbers | Categories:
         """A variable or an offset on new rows, in the terms of the fitted ones."""

@@ -69,6 +69,7 @@ class Expression:
     def __init__(self, name: str, code: bool, names: Sequence[Any], context: Mapping) -> None:
         self.name, self.context = name, context
         self.state: dict[str, Any] = {}
+        self.code: str | None
         self.code, self.columns = self._rename(names) if code else (None, [name])
 
     def _namespace(self) -> dict[str, Any]:
@@ -80,7 +81,8 @@ class Expression:
         quoted = re.sub(r"`([^`]*)`", lambda match: f"Q({match[1]!r})", self.name)
         # Python normalises identifiers, so that the micro sign arrives as a Greek mu.
         spelt = {unicodedata.normalize("NFKC", n): n for n in names if isinstance(n, str)}
-        functions, columns = self._namespace(), {}
+        functions = self._namespace()
+        columns: dict[str, str] = {}
 
         def alias(column: str) -> ast.Name:
             return ast.Name(columns.setdefault(column, f"_c{len(columns)}"), ast.Load())

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -57,24 +57,20 @@ class Fitted:
 
 
 def tidy(writer: Writer, shape: tuple[int, ...], *parts: Mapping, aligned: bool = False) -> Frame:
-    """Flatten columns that broadcast to `shape`. If `aligned`, its last axis is the input's rows."""
+    """Flatten columns that broadcast to `shape`. If `aligned`, its last axis is the input rows."""
     columns: dict[str, Any] = {}
     size, width = math.prod(shape), sum(map(len, parts))
     require_memory(16 * size * width, f"A frame of {size:,} rows", "Work on fewer models.")
 
-    def flat(array: Any) -> np.ndarray:
-        return np.broadcast_to(array, shape).flatten()
+    def flat(column: Any) -> Any:
+        if isinstance(column, Repeated):
+            return Repeated(column.values, flat(column.positions))
+        return np.broadcast_to(column, shape).flatten()
 
     for part in reversed(parts):  # so that a caller's name gives way to one of ours
-        named = {
-            _free(name, columns): a._replace(index=flat(a.index))
-            if isinstance(a, Repeated)
-            else flat(a)
-            for name, a in part.items()
-        }
-        columns = named | columns
+        columns = {free_name(name, columns): flat(a) for name, a in part.items()} | columns
     return writer.write(columns, flat(np.arange(shape[-1])) if aligned else None)
 
 
-def _free(name: str, taken: Mapping[str, Any]) -> str:
-    return _free(name + "_", taken) if name in taken else name
+def free_name(name: str, taken: Container[str]) -> str:
+    return free_name(name + "_", taken) if name in taken else name

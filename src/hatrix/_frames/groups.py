@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from hatrix._frames.extras import pd
-from hatrix._frames.table import Table, factorize
+from hatrix._frames.table import Table, examples, factorize
 
 
 class Groups:
@@ -19,11 +19,10 @@ class Groups:
             both = np.where((codes < 0) | (inner < 0), np.nan, codes * len(inner_levels) + inner)
             codes, levels = factorize(pd.Series(both))
         self.codes, self.size = codes.astype(np.int32), len(levels)
-        rows = np.empty(self.size + 1, np.intp)
-        rows[codes] = np.arange(table.size)
+        rows = examples(codes, self.size)
         self.columns = {name: table.frame.get_column(name) for name in by}
-        self.labels = {name: column[rows[:-1]] for name, column in self.columns.items()}
-        self.keys = [column.iloc[rows[:-1]] for column in columns]
+        self.labels = {name: column[rows] for name, column in self.columns.items()}
+        self.keys = [column.iloc[rows] for column in columns]
 
     def match(self, table: Table) -> np.ndarray:
         """The group of each new row."""

@@ -82,22 +82,12 @@ def lm(
     codes = None if clusters is None else factorize(table.beside(clusters, "clusters"))[0]
     precisions = read_numbers(table, weights, "weights")
     known = read_offset(table, offset, parsed, columns)
-    gaps = {name: value.missing for name, value in values.items()}
-    gaps |= {
-        k: np.isnan(a) for k, a in (("weights", precisions), ("offset", known)) if a is not None
-    }
-    gaps |= {
-        k: a < 0 for k, a in (("by", groups and groups.codes), ("clusters", codes)) if a is not None
-    }
-    used = ~np.isnan(Y)
-    for gap in gaps.values():
-        used &= ~gap
-    if precisions is not None:
-        used &= precisions != 0
-    if not used.any():
-        gaps["the response"] = np.isnan(Y).all(0)
-        counts = "".join(f" {gap.sum():,} lack {name}." for name, gap in gaps.items() if gap.any())
-        raise ValueError(f"None of the {table.size:,} rows is complete and has weight.{counts}")
+    gaps: dict[str, Any] = {name: value.missing for name, value in values.items()}
+    for role, numbers in (("a weight", precisions), ("an offset", known)):
+        gaps[role] = np.False_ if numbers is None else np.isnan(numbers)
+    for role, labels in (("a group", groups.codes if groups else None), ("a cluster", codes)):
+        gaps[role] = np.False_ if labels is None else labels < 0
+    used = _rows_in_use(Y, gaps, precisions)
 
     design = Design(parsed, columns, values, used.any(0))
     single = responses is None and len(Y) == 1
@@ -106,6 +96,17 @@ def lm(
     named = {role: a if isinstance(a, str) else None for role, a in given.items() if a is not None}
     X = design.matrix(design.values, table.size)
     return Model(Fitted(formula, design, sample, names, table.writer, named, X, sample.fit(X)))
+
+
+def _rows_in_use(Y: np.ndarray, gaps: dict[str, Any], weights: np.ndarray | None) -> np.ndarray:
+    used = ~np.isnan(Y) & (True if weights is None else weights != 0)
+    for gap in gaps.values():
+        used &= ~gap
+    if not used.any():
+        gaps = gaps | {"the response": np.isnan(Y).all(0)}
+        counts = "".join(f" {gap.sum():,} lack {name}." for name, gap in gaps.items() if gap.any())
+        raise ValueError(f"None of the {Y.shape[1]:,} rows is complete and has weight.{counts}")
+    return used
 
 
 def _require_true_factor(name: str, factor: Categories) -> None:

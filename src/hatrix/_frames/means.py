@@ -17,9 +17,9 @@ from hatrix._frames.design import Design
 from hatrix._frames.estimates import Columns, linear
 from hatrix._frames.expressions import Expression, Numbers
 from hatrix._frames.extras import pd
-from hatrix._frames.fitted import Fitted
+from hatrix._frames.fitted import Fitted, free_name
 from hatrix._frames.sample import as_names, pad, padded_size
-from hatrix._frames.table import Frame, Repeated, as_numbers, as_series, is_quantity, unknown
+from hatrix._frames.table import Frame, as_numbers, as_series, is_quantity, unknown
 
 Names = str | Sequence[str]
 
@@ -76,13 +76,16 @@ def pairs(
     pvalue, critical = _tukey(values["tvalue"], cells.family, fit.df_resid, 1 - level)
 
     names = cells.names
-    within = {k: [a[i] for i in first] for k, a in cells.labels.items() if k not in cells.compared}
+    within = {
+        free_name(name, {"contrast"}): [levels[i] for i in first]
+        for name, levels in cells.labels.items()
+        if name not in cells.compared
+    }
     contrasts = [f"{names[i]} - {names[j]}" for i, j in zip(first, second, strict=True)]
     estimate, stderr = values["estimate"], values["stderr"]
     return fitted.frame(
-        within,
+        within | {"contrast": contrasts},
         {
-            "contrast": Repeated(contrasts, np.arange(count)),
             "estimate": estimate,
             "stderr": stderr,
             "df": np.asarray(fit.df_resid)[..., None],
@@ -147,7 +150,7 @@ def _cells(fitted: Fitted, factor: Names, by: Names | None, at: Mapping[str, Any
     return Cells(
         {label: design.factors[name].levels[codes[name]].tolist() for name, label in shown.items()},
         design.multiply(columns, (*batch, count)),
-        math.prod(present[name].sum(-1, keepdims=True) for name in compared),
+        np.prod([present[name].sum(-1, keepdims=True) for name in compared], 0),
         list(compared.values()),
         math.prod(sizes[name] for name in compared),
     )
@@ -156,7 +159,7 @@ def _cells(fitted: Fitted, factor: Names, by: Names | None, at: Mapping[str, Any
 def _covariates(
     fitted: Fitted, at: Mapping[str, Any], batch: tuple[int, ...]
 ) -> dict[str, list[np.ndarray]]:
-    """The columns `(..., 1)` of each covariate, with the data columns that it reads at their means."""
+    """The columns `(..., 1)` of each covariate, with the data that it reads at their means."""
     design, sample = fitted.design, fitted.sample
     expressions = [e for name, e in design.formula.variables.items() if name not in design.factors]
     read = {column: design.data[column] for e in expressions for column in e.columns}

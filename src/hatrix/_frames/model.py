@@ -120,7 +120,7 @@ class Model:
         return estimates.f_test(self._fitted, hypotheses)
 
     def compare(self, other: "Model") -> Frame:
-        """F and likelihood-ratio tests against a smaller or larger model, or NaN if not `nested`."""
+        """F and likelihood-ratio tests against a smaller or larger model; NaN if not `nested`."""
         if not isinstance(other, Model):
             raise TypeError(f"other must be a model from hx.lm, but got {type(other).__name__}.")
         return estimates.compare(self._fitted, other._fitted)

@@ -15,7 +15,7 @@ from hatrix._model.arguments import response
 
 def from_formula(
     expressions: Sequence[Expression], data: Mapping[str, Series], role: str = "response"
-) -> tuple[np.ndarray, list[str]]:
+) -> tuple[np.ndarray, Sequence[Any]]:
     """`(k, n)` values and their names. Booleans count as 0 and 1."""
     columns: list[np.ndarray] = []
     names = []
@@ -32,7 +32,7 @@ def from_formula(
 
 
 def from_matrix(matrix: Any, table: Table, axis: int) -> tuple[np.ndarray, Sequence[Any]]:
-    """`(k, n)` values and their names. Labelled samples are put in the order of the table's rows."""
+    """`(k, n)` values and their names. Labelled samples are put in the order of the table."""
     across = down = None
     if isinstance(matrix, Mapping) or nw.dependencies.is_into_dataframe(matrix):
         matrix, down, across = _read_frame(Table(matrix, "responses"))
@@ -50,7 +50,7 @@ def from_matrix(matrix: Any, table: Table, axis: int) -> tuple[np.ndarray, Seque
 
 
 def _read_frame(given: Table) -> tuple[np.ndarray, list | None, list]:
-    """Values, row labels and column labels. Without an index, a first column of text labels rows."""
+    """Values and the labels of rows and columns. A first column of text stands in for an index."""
     names, index = given.names, given.writer.row_index
     down = None if index is None else index.to_flat_index().tolist()
     if given.is_text(names[0]) and down in (None, list(range(given.size))):

@@ -25,7 +25,7 @@ def _by_row(
     # Each row takes a copy of its group's fit, so a chunk holds about 2²² numbers.
     limit = padded_size((1 << 22) // (models * (p if codes is None else p * p + 16)), 1)
     size = min(padded_size(m, 256 if models < 64 else 1), limit)
-    parts = []
+    parts: list[Any] = []
     for start in range(0, max(m, 1), size):
         chunk = slice(start, start + size)
         given = [pad(X[chunk], size, 0, axis=-2), *(pad(a[chunk], size, 1) for a in rows)]

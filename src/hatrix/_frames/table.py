@@ -38,14 +38,8 @@ class Table:
         if self.frame.implementation.is_pandas():
             return as_series(self.frame.to_native()[name])
         series = self.frame.get_column(name)
-        if series.dtype in (nw.String, nw.Categorical, nw.Enum):
-            return _categorical(series)
-        if series.dtype == nw.Datetime and series.dtype.time_zone:
-            utc = pd.Series(
-                series.dt.convert_time_zone("UTC").dt.replace_time_zone(None).to_numpy()
-            )
-            return utc.dt.tz_localize("UTC").dt.tz_convert(series.dtype.time_zone)
-        return as_series(series.to_numpy())
+        is_polars = series.implementation.is_polars()
+        return as_series(_from_polars(series) if is_polars else series.to_native().to_pandas())
 
     def read(self, names: Iterable[str]) -> dict[str, Series]:
         return {name: self.column(name) for name in dict.fromkeys(names)}
@@ -77,17 +71,24 @@ class Table:
         return slice(None)
 
 
-def _categorical(series: Any) -> Series:
-    """Text is coded by its own library, which is far faster than making Python strings of it."""
-    text = series.cast(nw.String)
-    if nw.is_ordered_categorical(series):
-        levels = series.cat.get_categories().cast(nw.String).to_list()
-    else:
-        levels = text.drop_nulls().unique().sort().to_list()
-    if not levels:
-        return pd.Series(np.full(len(series), np.nan))
-    codes = text.replace_strict(levels, list(range(len(levels))), return_dtype=nw.Int32)
-    return pd.Series(pd.Categorical.from_codes(codes.fill_null(-1).to_numpy(), levels))
+def _from_polars(series: Any) -> Any:
+    """Without Arrow, which `to_pandas` needs, and without making a Python string for each row."""
+    if series.dtype == nw.Datetime and series.dtype.time_zone:
+        return pd.to_datetime(series.to_numpy(), utc=True).tz_convert(series.dtype.time_zone)
+    if series.dtype not in (nw.String, nw.Categorical, nw.Enum):
+        return series.to_numpy()
+    coded = series.cast(nw.Categorical) if series.dtype == nw.String else series
+    ids, codes = encode(coded.to_native().to_physical().cast(int).fill_null(-1).to_numpy(), "")
+    labels = series[examples(codes, len(ids))].to_list()
+    ordered = [label for label in labels if label is not None] if series.dtype == nw.Enum else None
+    return pd.Categorical(labels, ordered).take(codes)
+
+
+def examples(codes: np.ndarray, count: int) -> np.ndarray:
+    """`(count,)`: a row that has each code. Codes of −1 are passed over."""
+    rows = np.empty(count + 1, np.intp)
+    rows[codes] = np.arange(len(codes))
+    return rows[:-1]
 
 
 def as_series(values: Any) -> Series:
@@ -144,6 +145,9 @@ def factorize(series: Series) -> tuple[np.ndarray, Any]:
     if isinstance(series.dtype, np.dtype) and series.dtype.kind in "iu":
         levels, codes = encode(series.to_numpy(), "labels")
         return codes, pd.Index(levels)
+    if isinstance(series.dtype, pd.CategoricalDtype):
+        ids, codes = encode(series.array.codes, "labels")
+        return codes - np.any(ids < 0), series.dtype.categories[ids[ids >= 0]]
     if series.dtype.kind == "f":  # a nullable column can hold NaN beside null
         series = pd.Series(as_numbers(series, "labels"))
     codes, levels = pd.factorize(series, sort=True)
@@ -160,10 +164,10 @@ def unknown(kind: str, name: Any, known: Iterable[Any], where: str) -> ValueErro
 
 
 class Repeated(NamedTuple):
-    """A column of labels, `values[index]`."""
+    """A column of labels, `values[positions]`."""
 
     values: Any
-    index: np.ndarray
+    positions: np.ndarray
 
 
 class Writer(NamedTuple):
@@ -187,4 +191,4 @@ class Writer(NamedTuple):
         values = labels.values
         if not isinstance(values, nw.Series):
             values = nw.new_series("", list(values), backend=self.backend)
-        return nw.maybe_reset_index(values[labels.index])
+        return nw.maybe_reset_index(values[labels.positions])

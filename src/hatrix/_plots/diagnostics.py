@@ -78,4 +78,4 @@ def _cook_contours(ax: Axes, rank: int) -> None:
         if z[-1] < max(map(abs, ax.get_ylim())):
             curve = np.r_[h, np.nan, h], np.r_[z, np.nan, -z]
             ax.plot(*curve, style, color="C3", linewidth=1, label=f"Cook's distance {distance}")
-            ax.legend(fontsize=8, frameon=False)
+            ax.legend(loc="upper left", fontsize=8, frameon=False)

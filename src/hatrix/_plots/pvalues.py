@@ -8,7 +8,7 @@ import numpy as np
 from hatrix._frames.model import Model
 from hatrix._inference.multiple import adjust_pvalues
 from hatrix._model.fit import Fit
-from hatrix._plots.canvas import GUIDE, Axes, column_of, literal, new_axes, scatter
+from hatrix._plots.canvas import CROWD, GUIDE, Axes, column_of, literal, new_axes, scatter
 
 
 def _tests(result: Any, term: str | int | None) -> tuple[np.ndarray, np.ndarray, str]:
@@ -51,12 +51,12 @@ def volcano(
     estimate, log_p, name = _tests(result, term)
     ax, height = new_axes(ax), -log_p / math.log(10)
     found = adjust_pvalues(np.exp(log_p), "bh") <= fdr
-    scatter(ax, estimate[~found], height[~found], color="0.6")
-    label = f"{found.sum():,} of {found.size:,} at {100 * fdr:g}% FDR"
-    scatter(ax, estimate[found], height[found], color="C3", label=label)
+    size = {"markersize": 2.5 if found.size > CROWD else 4}
+    scatter(ax, estimate[~found], height[~found], color="0.6", **size)
+    scatter(ax, estimate[found], height[found], color="C3", **size)
     ax.axvline(0, **GUIDE)
-    ax.set(xlabel=name, ylabel="−log₁₀ p")
-    ax.legend(loc="upper center", frameon=False)
+    title = f"{found.sum():,} of {found.size:,} pass at {100 * fdr:g}% FDR"
+    ax.set(title=title, xlabel=name, ylabel="−log₁₀ p")
     return ax
 
 
