@@ -76,6 +76,8 @@ def x64_enabled() -> bool:
 
 @functools.lru_cache(maxsize=64)
 def _compile(code: _Code, size: int, device: Any) -> Callable:
+    code = dataclasses.replace(code, jaxpr=_with_flat_draws(code.jaxpr))
+
     def tile(constants: list, seed: jax.Array, first: jax.Array, numbers: tuple) -> list[jax.Array]:
         indices = first + jnp.arange(size, dtype=jnp.uint32)
         return jax.vmap(lambda index: code(constants, seed, index, numbers))(indices)
@@ -84,6 +86,33 @@ def _compile(code: _Code, size: int, device: Any) -> Callable:
     options = {"xla_cpu_prefer_vector_width": 512} if device.platform == "cpu" else None
     where = jax.sharding.make_single_device_sharding(device)
     return jax.jit(tile, in_shardings=where, out_shardings=where, compiler_options=options)
+
+
+def _with_flat_draws(jaxpr: Any) -> Any:
+    """The same trace, in which `jax.random.normal` fills a flat array, once, with equal values.
+
+    Otherwise XLA draws again for each use, and does not vectorise over a short last axis. A call
+    is recognised by its inner trace, which `jax.jit` shares between equal calls.
+    """
+
+    def rewrite(step: Any) -> Any:
+        if step.params.get("name") != "_normal" or not len(step.invars) == len(step.outvars) == 1:
+            return step
+        key, result = step.invars[0].aval, step.outvars[0].aval
+        key = jax.ShapeDtypeStruct(key.shape, key.dtype)
+
+        def flat(key: jax.Array) -> jax.Array:
+            draws = jax.random.normal(key, (result.size,), result.dtype)
+            return jax.lax.optimization_barrier(draws).reshape(result.shape)
+
+        if key.shape or not jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
+            return step
+        usual = jax.make_jaxpr(lambda k: jax.random.normal(k, result.shape, result.dtype))(key)
+        if usual.eqns[-1].params.get("jaxpr") is not step.params.get("jaxpr"):
+            return step
+        return step.replace(params={**step.params, "jaxpr": jax.make_jaxpr(flat)(key)})
+
+    return jaxpr.replace(eqns=[rewrite(step) for step in jaxpr.eqns])
 
 
 def _outline(jaxpr: Any) -> tuple:

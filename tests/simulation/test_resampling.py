@@ -1,0 +1,169 @@
+"""Most tests share one shape of data, and so their compiled code."""
+
+import itertools
+
+import jax
+import numpy as np
+import pytest
+import statsmodels.api as sm
+from oracles import close
+
+import hatrix as hx
+from hatrix._simulation import shuffles
+from hatrix._simulation.draws import read_seed
+
+N, MODELS, REPS = 24, 1000, 199
+_rng = np.random.default_rng(0)
+_z = _rng.normal(size=N)
+X = np.column_stack([np.ones(N), _z, 2 * _z, _z + _rng.normal(size=N)])  # rank 3
+Y = 3 * _z + _rng.normal(size=(MODELS, N))
+L, LIVE = np.array([0, 0, 0, 1.0]), [0, 1, 3]
+
+
+def freedman_lane(Y, nuisance, tested, shuffle):
+    """Signed √F of each response, after `shuffle` has acted on its reduced model's residuals."""
+    fitted = Y @ np.linalg.pinv(nuisance).T @ nuisance.T
+    Y, full = fitted + shuffle(Y - fitted), np.column_stack([nuisance, tested])
+    coef, rss = np.linalg.lstsq(full, Y.T)[:2]
+    reduced = np.linalg.lstsq(nuisance, Y.T)[1]
+    F = np.maximum(reduced - rss, 0) / tested.shape[1] / (rss / (len(full) - full.shape[1]))
+    return np.sign(coef[-1]) * np.sqrt(F)
+
+
+def check_against(test, null):
+    """`null (shuffles, models)` starts with the data themselves."""
+    close(test.pvalue, np.mean(null >= null[0] - 1e-7, 0))
+    close(test.fwer_pvalue, np.mean(null.max(1)[:, None] >= null[0] - 1e-7, 0))
+    close(np.sort(test.null_max), np.sort(null[1:].max(1)), rtol=1e-7, atol=1e-7)
+
+
+def test_permutations_within_blocks_equal_full_enumeration():
+    blocks = np.r_[0, 1, 0, 1, 0, 1, 1, 2 : N - 5]
+    null = []
+    for a, b in itertools.product(*map(itertools.permutations, ([0, 2, 4], [1, 3, 5, 6]))):
+        order = np.arange(N)
+        order[[0, 2, 4, 1, 3, 5, 6]] = a + b
+        null.append(freedman_lane(Y, X[:, :2], X[:, 3:], lambda e, o=order: e[:, o]))
+    test = hx.permutation_test(X, Y, L, blocks=blocks, alternative="less")
+    close(test.statistic, null[0], rtol=1e-7)
+    check_against(test, -np.array(null))
+
+
+def test_sign_flips_of_an_f_test_equal_full_enumeration():
+    blocks = np.arange(N) % 6
+    flips = [np.array(signs)[blocks] for signs in itertools.product([1, -1], repeat=6)]
+    null = [freedman_lane(Y, X[:, :1], X[:, [1, 3]], lambda e, s=s: e * s) ** 2 for s in flips]
+    rows = [[0, 1, 2, 0], [0, 0, 0, 1], [0, 1, 2, 1]]
+    test = hx.permutation_test(X, Y, rows, method="flip", blocks=blocks)
+    close(test.statistic, null[0])
+    check_against(test, np.array(null))
+    assert test.pvalue.min() == 2 / 64  # flipping every sign ties with the data
+
+
+@pytest.fixture(scope="module")
+def tested():
+    return hx.permutation_test(X, Y, L, REPS)
+
+
+def test_error_rates_are_nominal(tested):
+    assert abs(np.mean(tested.pvalue <= 0.1) - 0.1) < 3 * (0.09 / MODELS) ** 0.5
+    rng, families = np.random.default_rng(1), 200
+    smallest = [
+        hx.permutation_test(
+            X, 3 * _z + rng.normal(size=Y.shape) + rng.normal(size=N), L, REPS, seed
+        ).fwer_pvalue.min()
+        for seed in range(families)
+    ]
+    assert abs(np.mean(np.array(smallest) <= 0.2) - 0.2) < 3 * (0.16 / families) ** 0.5
+
+
+def test_bad_responses_leave_the_others_unchanged(tested):
+    """Case 30, and its kind."""
+    bad = np.array([np.zeros(N), np.full(N, 0.1), X[:, 3], np.r_[np.nan, Y[0, 1:]], Y[0] * np.inf])
+    test = hx.permutation_test(X, np.vstack([bad, Y]), L, REPS)
+    assert np.isnan([test.statistic[:5], test.pvalue[:5], test.fwer_pvalue[:5]]).all()
+    assert (test.status[:5] & ~hx.Status.RANK_DEFICIENT).all()
+    np.testing.assert_array_equal(test.pvalue[5:], tested.pvalue)
+    np.testing.assert_array_equal(test.fwer_pvalue[5:], tested.fwer_pvalue)
+
+
+def test_means_and_units_change_no_p_value_and_none_is_zero(tested):
+    moved = hx.permutation_test(X + 1e7 * L, 1e-30 * (Y + 1e7), L, REPS)
+    close(moved[1:3], tested[1:3])
+    strong = hx.permutation_test(X, Y + 1e9 * X[:, 3], L, REPS)
+    assert (strong.fwer_pvalue == 1 / (REPS + 1)).all()
+    assert np.isnan(hx.permutation_test(X, Y, [0, 1.0, 0, 0], REPS).pvalue).all()  # not estimable
+
+
+@pytest.mark.parametrize("method", ["residual", "wild"])
+def test_bootstrap_errors_approach_their_closed_forms(method):
+    boot = hx.bootstrap(X, Y, 4000, method=method)
+    for i in range(3):
+        fit = sm.OLS(Y[i], X[:, LIVE]).fit(cov_type="HC2" if method == "wild" else "nonrobust")
+        close(boot.stderr[i, LIVE], fit.bse, rtol=0.04)
+        assert np.all(np.abs(boot.draws[:, i, LIVE].mean(0) - fit.params) < 4 * fit.bse / 4000**0.5)
+    assert np.isnan(boot.stderr[:, 2]).all() and (boot.failed[:, LIVE] == 0).all()
+
+
+def test_residual_intervals_cover_and_are_the_quantiles_of_the_draws():
+    boot = hx.bootstrap(X, Y, 4000, method="residual")
+    lower, upper = boot.conf_int(0.9)
+    quantiles = np.quantile(boot.draws[:, :9], [0.05, 0.95], axis=0, method="weibull")
+    close((lower[:9], upper[:9]), tuple(quantiles))
+    close(boot.conf_int(0.9, "basic"), (2 * boot.coef - upper, 2 * boot.coef - lower))
+    # Normal quantiles on 21 df cover 88.5% of the time.
+    assert abs(np.mean((lower[:, 3] < 0) & (upper[:, 3] > 0)) - 0.885) < 0.03
+    assert np.isnan(boot.conf_int(0.9999)).all()
+
+
+def test_pairs_equal_refitting_and_count_resamples_that_lose_a_column():
+    rare = np.column_stack([X[:, :3], np.arange(N) < 2])
+    responses = np.vstack([Y[2:] + 1e6, np.ones(N), np.full(N, np.nan)])
+    clusters = np.arange(N) // 2
+    boot = hx.bootstrap(rare, responses, 64, 3, clusters=clusters)
+    counts = shuffles.table(shuffles.counts, read_seed(3), range(64), clusters.astype(np.int32))
+    for draw, count in zip(boot.draws, counts, strict=True):
+        rows = np.repeat(np.arange(N), count)
+        expected = np.linalg.lstsq(rare[rows][:, LIVE], responses[0, rows] - 1e6)[0]
+        expected[2] = expected[2] if count[0] else np.nan
+        close(draw[0, LIVE] - [1e6, 0, 0], expected, atol=1e-8)
+    assert boot.failed[0].tolist() == [0, 0, 64, np.sum(counts[:, 0] == 0)]
+    assert np.isnan(boot.draws[:, -1]).all() and not boot.stderr[-2, LIVE].any()
+
+
+def test_the_wild_bootstrap_claims_nothing_from_a_row_of_leverage_one():
+    boot = hx.bootstrap(np.column_stack([X[:, :3], np.arange(N) == 0]), Y, 4000, method="wild")
+    assert boot.failed[0].tolist() == [0, 0, 4000, 4000]
+
+
+def test_resampling_works_under_transformations(tested):
+    def resample(y, key):
+        spread = hx.bootstrap(X, y, 16, key, method="residual").stderr[3]
+        test = hx.permutation_test(X, y, L, REPS, key)
+        return spread, test.pvalue
+
+    both = jax.jit(jax.vmap(jax.value_and_grad(resample, has_aux=True), (0, None)))
+    (spread, pvalue), slopes = both(Y[:3], jax.random.key(0))
+    close(pvalue, tested.pvalue[:3])
+    close(spread, hx.bootstrap(X, Y, 4000, method="residual").draws[:16, :3, 3].std(0, ddof=1))
+    close((slopes * Y[:3]).sum(1), spread)  # Euler: the spread is homogeneous in y
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "words"),
+    [
+        (lambda: hx.permutation_test(X, Y, L, 0), ValueError, "reps must be at least 1"),
+        (lambda: hx.permutation_test(X, Y.T, L), ValueError, "axis=0"),
+        (lambda: hx.permutation_test(X[None], Y, L), ValueError, "one design"),
+        (lambda: hx.permutation_test(X, Y, L[:2]), ValueError, "L must have shape"),
+        (lambda: hx.permutation_test(X, Y, [L, L], alternative="less"), ValueError, "one row"),
+        (lambda: hx.permutation_test(X, Y, L, blocks=np.arange(N)), ValueError, "No two rows"),
+        (lambda: hx.permutation_test(X, Y, L, blocks=[0, 1]), ValueError, "blocks must have"),
+        (lambda: hx.bootstrap(X, Y, method="jackknife"), ValueError, "method must be"),
+        (lambda: hx.bootstrap(X, Y, clusters=np.zeros(N)), ValueError, "two or more"),
+        (lambda: hx.bootstrap(X, Y, 10**9), MemoryError, "slices"),
+    ],
+)
+def test_bad_requests_are_refused(call, error, words):
+    with pytest.raises(error, match=words):
+        call()
