@@ -65,17 +65,25 @@ def check_derivatives(function, *point, order=1, seed=0, rtol=1e-6):
         flat = jax.numpy.concatenate([leaf.ravel() for leaf in jax.tree.leaves(results)])
         return jax.numpy.where(jax.numpy.isfinite(flat), flat, 0)
 
-    values = jax.jit(along)
+    def with_derivatives(inner):
+        """The values, their forward derivatives, and the reverse derivative of a mixture."""
+
+        def outer(t):
+            values, forward = jax.linearize(inner, t)
+            mixture = np.cos(np.arange(len(values)))
+            (reverse,) = jax.linear_transpose(forward, t)(mixture)
+            return jax.numpy.concatenate([values, forward(1.0), reverse[None]])
+
+        return outer
+
     for _ in range(order):
-        h = 1e-4
-        slope = (8 * (values(h) - values(-h)) - (values(2 * h) - values(-2 * h))) / (12 * h)
-        mixture = rng.normal(size=slope.shape)
-
-        def both(t, along=along, mixture=mixture):
-            reverse = jax.grad(lambda t: along(t) @ mixture)(t)
-            return jax.numpy.append(jax.jvp(along, (t,), (1.0,))[1], reverse)
-
-        along, values = both, jax.jit(both)
-        expected = np.append(slope, slope @ mixture)
+        along = with_derivatives(along)
+    at, h = jax.jit(along), 1e-4
+    slope = np.asarray(8 * (at(h) - at(-h)) - (at(2 * h) - at(-2 * h))) / (12 * h)
+    found = np.asarray(at(0.0))
+    for _ in range(order):
+        size = len(found) // 2
+        expected = np.append(slope[:size], slope[:size] @ np.cos(np.arange(size)))
         assert np.abs(expected).max() > 0
-        np.testing.assert_allclose(values(0.0), expected, rtol=rtol, atol=1e-7)
+        np.testing.assert_allclose(found[size:], expected, rtol=rtol, atol=1e-7)
+        found = found[:size]

@@ -14,6 +14,7 @@ from hatrix._kernel import Status
 from hatrix._model.fit import Fit
 from hatrix._model.gls import gls
 from hatrix._model.groups import ols_groups
+from hatrix._model.labelled import ols_xarray
 from hatrix._model.likelihood import information, loglik, score
 from hatrix._model.mle import MLE, mle
 from hatrix._model.ols import add_intercept, ols
@@ -74,6 +75,7 @@ __all__ = [
     "ols_rolling",
     "ols_scan",
     "ols_stream",
+    "ols_xarray",
     "partial_fit",
     "performance",
     "permutation_test",

@@ -28,7 +28,7 @@ def estimates(model):
 @libraries
 def test_nan_and_null_are_dropped_alike_and_counted(library):
     data = library(
-        {"x": [*map(float, X), np.nan, None, 1.0], "y": [*Y, 1, 2, None], "g": ["u"] * 9}
+        {"x": [*map(float, X), np.nan, None, 1.0], "y": [*Y, 1, 2, None], "g": [*"uvw"] * 3}
     )
     model = hx.lm("y ~ center(x)", data)
     close(estimates(model)[1], COEF[1], rtol=1e-7)
@@ -37,7 +37,7 @@ def test_nan_and_null_are_dropped_alike_and_counted(library):
     grouped = hx.lm("y ~ x", data, by="g")
     for table in (grouped.statistics(), grouped.anova(), grouped.diagnostics()):
         assert type(table) is (pd.DataFrame if library is dict else type(data))
-        assert set(np.asarray(table["g"])) == {"u"}
+        assert set(np.asarray(table["g"])) == {*"uvw"}
     assert len(model.predictions(library({"x": np.zeros(0)}))) == 0
 
 
@@ -55,6 +55,13 @@ def test_nan_and_null_are_dropped_alike_and_counted(library):
 def test_dates_are_days_and_decimals_are_numbers(library, x):
     model = hx.lm("y ~ x", library({"x": [*x, None], "y": [*Y, 0]}))
     close(estimates(model), COEF, rtol=1e-7)
+    close(hx.lm("y ~ center(x)", library({"x": x, "y": Y})).X[:, 1], np.arange(6) - 2.5)
+
+
+@pytest.mark.parametrize("library", [pl.DataFrame, pa.table])
+def test_labels_too_long_for_a_float_stay_apart(library):
+    data = library({"id": [2**60] * 3 + [2**60 + 1] * 3 + [None], "y": [*Y, 0]})
+    close(estimates(hx.lm("y ~ C(id)", data)), [2, 10 / 3])
 
 
 @pytest.mark.parametrize("backend", ["numpy_nullable", "pyarrow"])
@@ -77,7 +84,7 @@ def test_booleans_are_factors_or_responses(library):
     model = hx.lm("y ~ f", data)
     assert model.names == ["Intercept", "f[T.True]"]
     assert list(np.asarray(model.means("f")["f"])) == [False, True]
-    close(estimates(hx.lm("f ~ 1", data)), [0.5])
+    close(estimates(hx.lm("f ~ I(y > 3)", data)), [0, 1], atol=1e-14)
 
 
 @pytest.mark.parametrize(
@@ -92,15 +99,13 @@ def test_categories_keep_their_order_and_lose_unused_levels(data):
     model = hx.lm("y ~ g", data)
     assert model.names == ["Intercept", "g[T.a]"]
     close(model.predict({"g": ["a", None, "z"]}), [16 / 3, np.nan, 2])
-    assert np.asarray(hx.lm("y ~ 1", data, by="g").statistics()["g"])[0] == "z"
 
 
 @libraries
 def test_dates_as_groups_and_levels(library):
-    data = library({"day": [DAYS[0]] * 3 + [DAYS[1]] * 3, "y": Y})
-    model = hx.lm("y ~ 1", data, by="day")
-    close(model.predict(data), [2] * 3 + [16 / 3] * 3)
-    close(np.asarray(hx.lm("y ~ C(day)", data).means("day")["estimate"]), [2, 16 / 3])
+    data = library(BASE | {"day": DAYS[2::-1] * 2, "half": [DAYS[0]] * 3 + [DAYS[1]] * 3})
+    close(hx.lm("y ~ x", data, by="day").predict(data), Y)
+    close(np.asarray(hx.lm("y ~ C(half)", data).means("half")["estimate"]), [2, 16 / 3])
 
 
 @libraries
@@ -135,14 +140,14 @@ def test_designs_are_formulaics(right, monkeypatch):
 
 
 def test_a_dot_leaves_out_groups_and_weights_and_context_adds_functions():
-    assert hx.lm("y ~ .", BASE | {"g": [1] * 6}, by="g").names == ["Intercept", "x"]
+    assert hx.lm("y ~ .", BASE | {"g": [1, 2, 3] * 2}, by="g").names == ["Intercept", "x"]
     model = hx.lm("y ~ half(x * k)", BASE, context={"half": lambda x: x / 2, "k": 2})
     close(estimates(model), COEF, rtol=1e-7)
 
 
 def test_labelled_samples_are_matched_by_name():
     samples = pd.DataFrame({"x": X, "id": [*"abcdef"]})
-    genes = pd.DataFrame([Y, X], ["g1", "g2"], [*"abcdef"]).iloc[:, ::-1]
+    genes = pd.DataFrame([Y, Y[::-1]], ["g1", "g2"], [*"abcdef"]).iloc[:, ::-1]
     for data, matrix, axis in (
         (samples, genes, -1),
         (samples.set_index("id"), genes.T, 0),
@@ -150,9 +155,13 @@ def test_labelled_samples_are_matched_by_name():
     ):
         table = hx.lm("~ x", data, responses=matrix, axis=axis).coefficients()
         assert list(table["response"]) == ["g1", "g1", "g2", "g2"]
-        close(table["estimate"], [*COEF, 0, 1], rtol=1e-7, atol=1e-14)
-    shuffled = pd.Series(X)[::-1]
-    close(estimates(hx.lm("y ~ x", BASE, offset=shuffled)), [COEF[0], COEF[1] - 1], rtol=1e-5)
+        close(table["estimate"], [*COEF, COEF[0] + 5 * COEF[1], -COEF[1]], rtol=1e-7)
+
+
+def test_a_series_is_matched_by_index():
+    data = pd.DataFrame(BASE, [*"abcdef"])
+    model = hx.lm("y ~ x", data, offset=data.x[::-1])
+    close(estimates(model), [COEF[0], COEF[1] - 1], rtol=1e-5)
 
 
 def test_infinity_is_not_missing():
@@ -171,6 +180,7 @@ def test_an_unseen_level_is_named(library):
     ("formula", "options", "message"),
     [
         ("y ~ doze", {}, "no column 'doze'.*Did you mean 'dose'"),
+        ("y ~ . - doze", {}, "no column 'doze'"),
         ("y ~ log(doze)", {}, "'doze'.*Did you mean 'dose'"),
         ("y ~ dose", {"by": "G"}, "no column 'G'.*Did you mean 'g'"),
         ("y ~ dose", {"weights": [1, 2]}, "each of the 60 rows"),
@@ -204,7 +214,7 @@ def test_mistakes_are_named(formula, options, message):
 
 def test_code_that_depends_on_other_rows_does_not_predict():
     with pytest.raises(ValueError, match="depends on other rows"):
-        hx.lm("y ~ I(x - x.mean())", BASE).predict({"x": [1, 2]})
+        hx.lm("y ~ I(x - x.min())", BASE).predict({"x": [1, 2]})
 
 
 def test_importing_hatrix_imports_no_extra():

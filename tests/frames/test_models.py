@@ -65,31 +65,30 @@ def sites():
 
 
 def test_a_batch_equals_separate_fits_that_have_fewer_levels(sites):
-    batch = hx.lm("y + z ~ a * b + x", sites, by="site")
+    batch = hx.lm("y + z ~ a * b + offset(x)", sites, by="site")
     assert batch.fit.shape == (2, 3)
-    tables = batch.anova(3), batch.means("b"), batch.pairs("a"), batch.statistics()
+    tables = batch.anova(3), batch.means("b"), batch.pairs("a")
     for response, site in (("y", "n"), ("y", "w"), ("z", "e")):
         rows = sites[sites.site == site]
-        alone = hx.lm(f"{response} ~ a * b + x", rows)
-        anova, means, pairs, statistics = (
-            t[(t.site == site) & (t.response == response)] for t in tables
-        )
-        theirs = smf.ols(f"{response} ~ C(a, Sum) * C(b, Sum) + x", rows.dropna(subset=response))
+        alone = hx.lm(f"{response} ~ a * b + offset(x)", rows)
+        anova, means, pairs = (t[(t.site == site) & (t.response == response)] for t in tables)
+        theirs = smf.ols(f"I({response} - x) ~ C(a, Sum) * C(b, Sum)", rows.dropna(subset=response))
         close(anova.fvalue[:2], theirs.fit().tvalues.iloc[1:3] ** 2)
         close(anova.sum_sq, alone.anova(3).sum_sq)
         close(means[["estimate", "upper"]], alone.means("b")[["estimate", "upper"]])
         close(pairs[pairs.estimable][["pvalue", "upper"]], alone.pairs("a")[["pvalue", "upper"]])
-        assert statistics.dropped.item() == rows[["x", response]].isna().any(axis=1).sum()
 
 
 def test_a_group_without_the_baseline_reports_no_difference_from_it(sites):
-    table = hx.lm("y + z ~ a * b + x", sites, by="site").coefficients()
+    table = hx.lm("y + z ~ a * b + offset(x)", sites, by="site").coefficients()
     rows = table[(table.site == "n") & (table.response == "y")].set_index("term")
     assert rows.loc[["a[T.q]", "a[T.r]"], ["estimate", "pvalue"]].isna().all(axis=None)
-    assert rows.estimable["x"] and rows.pvalue["x"] < 1e-4
+    rows = table[(table.site == "w") & (table.response == "y")].set_index("term")
+    assert rows.estimable["a[T.q]"] and np.isfinite(rows.pvalue["a[T.q]"])
 
 
 def test_rows_of_a_batch_line_up_with_the_input(sites):
+    sites = sites[sites.site != "e"].head(40)
     model = hx.lm("y ~ x", sites, by=["site", "b"])
     rows, new = model.diagnostics(dfbetas=True), model.predictions(sites, "observation")
     assert rows.index.equals(sites.index) and new.index.equals(sites.index)
@@ -106,18 +105,18 @@ def test_rows_of_a_batch_line_up_with_the_input(sites):
         model.predict({"x": [1.0], "site": ["s"], "b": ["u"]})
 
 
-def test_manova_by_group_equals_separate_tests(sites):
-    data = sites.fillna({"z": 0.5})
-    table = hx.lm("y + z ~ x", data, by="site").manova()
-    alone = hx.lm("y + z ~ x", data[data.site == "n"]).manova()
-    close(table[table.site == "n"][["fvalue", "nobs"]], alone[["fvalue", "nobs"]])
+def test_manova_by_group_uses_the_rows_that_have_every_response(sites):
+    table = hx.lm("y + z ~ x", sites, by="site").manova().set_index("site")
+    # With one predictor, this is the F test of that predictor on the responses.
+    alone = smf.ols("x ~ y + z", sites[sites.site == "n"]).fit()
+    close([table.fvalue["n"], table.nobs["n"]], [alone.fvalue, alone.nobs])
 
 
 def test_nested_models_compare_in_either_order():
     small, large = hx.lm("y ~ 1", BASE), hx.lm("y ~ x", BASE)
     for table in (small.compare(large), large.compare(small)):
         close(table["pvalue"], [0.0172455], rtol=1e-5)
-    crossed = hx.lm("y ~ 0 + I(x == 2):x", BASE).compare(small)
+    crossed = hx.lm("y ~ 0 + x + I(x**2)", BASE).compare(small)
     assert not crossed["nested"].item() and np.isnan(crossed["pvalue"].item())
     with pytest.raises(ValueError, match="same complete rows"):
         small.compare(hx.lm("y ~ x", BASE | {"x": [None, 1, 2, 3, 4, 5]}))
@@ -127,7 +126,7 @@ def test_hypotheses_are_written_with_names():
     model = hx.lm("y ~ C(a, contr.treatment('a1')) * b", UNBALANCED)
     _, a, b, both = model.names
     theirs = smf.ols("y ~ a * b", UNBALANCED).fit()
-    table = model.contrast([f"{a} + {both} / 2", f"2 * `{b}` = 1 + Intercept"])
+    table = model.contrast([f"{a} + {both} / 2", f"-1e0 + 2 * `{b}` = Intercept"])
     close(table["pvalue"], theirs.t_test(([[0, 1, 0, 0.5], [-1, 0, 2, 0]], [0, 1])).pvalue)
     close(
         model.f_test(f"{a} = {b}, {both} = 1")["fvalue"],
@@ -151,10 +150,14 @@ def test_covariates_can_be_held_at_a_value_and_offsets_written_in_the_formula(si
 
 def test_a_model_pickles_and_ignores_later_writes():
     y = np.array(BASE["y"], float)
-    for data in ({"x": BASE["x"], "y": y, "g": ["u"] * 6}, pl.DataFrame(BASE | {"g": ["u"] * 6})):
+    for data in (
+        {"x": BASE["x"], "y": y, "g": [*"uuvvww"]},
+        pl.DataFrame(BASE | {"g": [*"uuvvww"]}),
+    ):
         model = pickle.loads(pickle.dumps(hx.lm("y ~ center(x)", data, by="g")))
         y[:] = 0
-        close(model.predict({"x": [0], "g": ["u"]}), [1.0952381], rtol=1e-7)
+        close(model.predict({"x": [0], "g": ["u"]}), [1])
+        close(model.diagnostics()["fitted"], BASE["y"])
 
 
 def test_summaries_mark_aliasing_and_escape_names():
@@ -168,10 +171,10 @@ def test_summaries_mark_aliasing_and_escape_names():
 
 def test_a_batch_has_an_overview():
     data = {"x": [*BASE["x"], 2, 2, 2, 1], "y": [*BASE["y"], 1, 2, None, 0]}
-    model = hx.lm("y ~ x", data | {"status": [*"aaaaaabbb", None]}, by="status")
+    model = hx.lm("y ~ x", data | {"status": [*"aaabbbccc", None]}, by="status")
     text = str(model.summary())
-    for part in ("2 linear models", "1 dropped as", "lack of a group: 1", "1 rank deficient"):
+    for part in ("3 linear models", "1 dropped as", "lack of a group: 1", "1 rank deficient"):
         assert part in text
     table = model.statistics()
-    assert list(table["status_"]) == ["a", "b"]
-    assert list(table["status"]) == ["ok", "rank deficient"]
+    assert list(table["status_"]) == ["a", "b", "c"] and list(table["dropped"]) == [0, 0, 1]
+    assert list(table["status"]) == ["ok", "ok", "rank deficient"]

@@ -147,5 +147,5 @@ def test_rounding_does_not_pile_up_in_a_tall_model(dtype):
     slopes, rss, *_ = np.linalg.lstsq(centered[:, :2], centered[:, 2])
     fit = hx.ols(X, y)
     assert min(digits(fit.coef[1:], slopes), digits(fit.rss, rss)) >= (
-        12 if dtype == float else 4.5
+        12 if dtype is np.float64 else 4.5
     )

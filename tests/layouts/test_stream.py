@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 from oracles import BASE_X, BASE_Y, close, exact_fit, realistic, same_fit
-from reference import digits, nist_names, nist_regression
+from reference import digits, nist_limits, nist_names, nist_regression
 
 import hatrix as hx
 
@@ -56,7 +56,8 @@ def test_timestamps():
 def test_about_as_accurate_as_householder(name):
     case, X, y = nist_regression(name)
     Q, R = np.linalg.qr(X)
-    householder = digits(np.linalg.solve(R, Q.T @ y), case["coef"])
+    # Digits beyond the limit of the rounded data are luck.
+    householder = min(digits(np.linalg.solve(R, Q.T @ y), case["coef"]), nist_limits(name)[0])
     assert digits(hx.ols_stream(split([2, 9], X, y)).coef, case["coef"]) >= min(householder - 1, 12)
 
 

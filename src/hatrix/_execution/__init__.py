@@ -16,6 +16,7 @@ from hatrix._execution.hardware import cores, on_cpu, require_memory, tile_bytes
 from hatrix._execution.operands import ABSENT, Operand, broadcast_batches, data
 from hatrix._execution.products import einsum, fused_sums
 from hatrix._execution.progress import progress_bar
+from hatrix._execution.sharding import partitions, vary_like
 from hatrix._execution.threads import for_each
 
 __all__ = [
@@ -38,10 +39,12 @@ __all__ = [
     "is_traced",
     "namespace",
     "on_cpu",
+    "partitions",
     "progress_bar",
     "redo",
     "require_memory",
     "run",
     "tile_bytes",
+    "vary_like",
     "working_dtype",
 ]

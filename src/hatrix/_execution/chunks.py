@@ -8,12 +8,13 @@ pages in memory maps, and only the tile's shape is ever compiled.
 import functools
 import math
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from hatrix._execution.hardware import cores, on_cpu, require_memory
+from hatrix._execution.hardware import explain_out_of_memory, host_workers, on_cpu, require_memory
 from hatrix._execution.operands import Operand, pick
 from hatrix._execution.progress import progress_bar
 from hatrix._execution.threads import for_each
@@ -93,8 +94,14 @@ def _compile(
 
     where = jax.sharding.make_single_device_sharding(device)
     shapes = [jax.ShapeDtypeStruct(spec.shape, spec.dtype, sharding=where) for spec in specs]
-    with jax.enable_x64(x64):
-        return jax.jit(tile).lower(*shapes).compile()
+
+    def build() -> Any:
+        with jax.enable_x64(x64):
+            return jax.jit(tile).lower(*shapes).compile()
+
+    # A fresh thread knows nothing of the caller's mesh or transformations.
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(build).result()
 
 
 def map_chunks(
@@ -120,9 +127,11 @@ def map_chunks(
     specs = tuple(source.spec for source in sources)
     x64 = any(spec.dtype.itemsize == 8 for spec in specs)
     tree = jax.tree.structure([operand.value for operand in operands])
-    compiled = _compile(function, tree, specs, size, x64, jax.local_devices()[0])
+    starts = range(0, count, size)
+    devices = host_workers(len(starts))
+    compiled = [_compile(function, tree, specs, size, x64, device) for device in devices]
 
-    shapes, out_tree = jax.tree.flatten(compiled.out_info)
+    shapes, out_tree = jax.tree.flatten(compiled[0].out_info)
     if results is None:
         nbytes = count * sum(math.prod(a.shape[1:]) * a.dtype.itemsize for a in shapes)
         require_memory(nbytes, f"The results for {count:,} models", "Work on slices of the batch.")
@@ -130,24 +139,24 @@ def map_chunks(
     else:
         outputs = jax.tree.leaves(results)
 
-    starts = range(0, count, size)
-    workers = min(len(starts), cores() + 1 if on_cpu() else 2)  # one more fills the gaps
-    buffers: list[dict[int, np.ndarray]] = [{} for _ in range(workers)]
-    shared = {i: s.read(slice(1), {}) for i, s in enumerate(sources) if s.shared}
+    buffers: list[dict[int, np.ndarray]] = [{} for _ in devices]
+    common = {i: source.read(slice(1), {}) for i, source in enumerate(sources) if source.shared}
+    with jax.enable_x64(x64), jax.core.eval_context():
+        shared = {d: common if on_cpu() else jax.device_put(common, d) for d in set(devices)}
 
     def work(start: int, worker: int) -> None:
         stop = min(start + size, count)
         models = slice(start, stop) if only is None else only[start:stop]
         tile = [
-            shared[i] if i in shared else source.read(models, buffers[worker])
+            shared[devices[worker]][i] if source.shared else source.read(models, buffers[worker])
             for i, source in enumerate(sources)
         ]
         with jax.enable_x64(x64):
-            parts = jax.tree.leaves(compiled(*tile))
+            parts = jax.tree.leaves(compiled[worker](*tile))
         for output, part in zip(outputs, parts, strict=True):
             output[models] = np.asarray(part)[: stop - start]
         advance(stop - start)
 
-    with progress_bar(count, "models") as advance:
-        for_each(work, starts, workers)
+    with progress_bar(count, "models") as advance, explain_out_of_memory():
+        for_each(work, starts, len(devices))
     return jax.tree.unflatten(out_tree, outputs)

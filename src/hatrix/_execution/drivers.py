@@ -15,8 +15,9 @@ import numpy as np
 
 from hatrix._execution.boundary import is_traced, namespace
 from hatrix._execution.chunks import map_chunks
-from hatrix._execution.hardware import on_cpu, require_memory, tile_bytes
+from hatrix._execution.hardware import explain_out_of_memory, on_cpu, require_memory, tile_bytes
 from hatrix._execution.operands import Operand, batch_shape, model_bytes
+from hatrix._execution.sharding import call_where_it_lies
 from hatrix._execution.tiles import map_tiles, redo_tiles
 from hatrix._execution.transforms import transformable
 
@@ -29,10 +30,12 @@ class _Bound:
     options: tuple[tuple[str, Any], ...]
 
     def __call__(self, *args: Any) -> Any:
-        return self.function(*args, **dict(self.options))
+        # The caller's strictness about promotion is for the caller's own code.
+        with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+            return self.function(*args, **dict(self.options))
 
 
-def _bind(function: Callable, **options: Any) -> _Bound:
+def _bind(function: Callable, /, **options: Any) -> _Bound:
     return _Bound(function, tuple(options.items()))
 
 
@@ -57,7 +60,7 @@ def run(
     tile = _bind(function, **options) if lazy else _reading(function, options)
     if not is_traced(operands):
         return _unflatten(map_chunks(tile, aligned, batch, limit), batch)
-    results = map_tiles(tile, aligned, batch, limit)
+    results = map_tiles(tile, [operand.on_device() for operand in aligned], batch, limit)
     nbytes = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(results))
     what = f"The results for {math.prod(batch):,} models"
     require_memory(nbytes, what, "Work on slices of the batch.", on_device=True)
@@ -85,6 +88,7 @@ def redo(
     if traced:
         # The first tile is paid for in full, so keep it a small part of the batch.
         size = min(limit, max(8, trusted.size // 128))
+        aligned = [operand.on_device() for operand in aligned]
         flat = redo_tiles(tile, aligned[:-1], batch, size, flat, trusted.ravel())
     else:
         flat = map_chunks(tile, aligned[:-1], batch, limit, np.flatnonzero(~trusted), flat)
@@ -112,14 +116,15 @@ def evaluate(function: Callable, derivative: Callable, *operands: Operand, **opt
         return function(*operands, **options)
     if is_traced(leaves) or not _in_host_memory(leaves):
         wrapped = transformable(_bind(function, **options), _bind(derivative, **options))
-        return wrapped(*(operand.on_device() for operand in operands))
+        with explain_out_of_memory():
+            return call_where_it_lies(wrapped, [operand.on_device() for operand in operands])
     # Threads use the cores better than XLA does, and neither conversion copies.
     results = function(*(operand.on_host() for operand in operands), **options)
     with jax.core.eval_context():
         return jax.device_put(results)
 
 
-def execute(function: Callable, *operands: Operand, scratch: int = 0, **options: Any) -> Any:
+def execute(function: Callable, /, *operands: Operand, scratch: int = 0, **options: Any) -> Any:
     """Apply a differentiable tile function to every model, under any transformation or none."""
     return evaluate(
         _tiled, _untiled_jvp, *operands, tile=_bind(function, **options), scratch=scratch
@@ -128,7 +133,9 @@ def execute(function: Callable, *operands: Operand, scratch: int = 0, **options:
 
 def _in_host_memory(leaves: Sequence[Any]) -> bool:
     home = {jax.local_devices()[0]}
-    return on_cpu() and all(a.devices() == home for a in leaves if isinstance(a, jax.Array))
+    return on_cpu() and all(
+        a.sharding.device_set == home for a in leaves if isinstance(a, jax.Array)
+    )
 
 
 def _tiled(*operands: Operand, tile: Callable, scratch: int) -> Any:

@@ -1,6 +1,9 @@
 """Every choice that depends on the machine."""
 
+import contextlib
 import os
+from collections.abc import Iterator
+from typing import Any
 
 import jax
 
@@ -38,3 +41,27 @@ def require_memory(nbytes: int, what: str, remedy: str, *, on_device: bool = Fal
             f"{what} would take {nbytes / 1e9:,.1f} GB, and there are {limit / 1e9:,.1f} GB of "
             f"memory. {remedy}"
         )
+
+
+@contextlib.contextmanager
+def explain_out_of_memory() -> Iterator[None]:
+    try:
+        yield
+    except jax.errors.JaxRuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        raise MemoryError(
+            "The device ran out of memory. Pass NumPy arrays, which go to it a tile at a time, use "
+            "float32, or work on slices of the batch."
+        ) from error
+
+
+def host_workers(tiles: int) -> list[Any]:
+    """The device of each thread that feeds this many tiles from host memory.
+
+    A spare thread copies while the others wait for their results.
+    """
+    chosen = jax.config.jax_default_device
+    devices = jax.local_devices() if chosen is None or isinstance(chosen, str) else [chosen]
+    threads = max(cores() + 1, len(devices)) if on_cpu() else 2 * len(devices)
+    return [devices[i % len(devices)] for i in range(max(1, min(tiles, threads)))]

@@ -1,6 +1,7 @@
 """The tile loop inside a JAX program."""
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,17 +10,19 @@ import jax.numpy as jnp
 from jax import lax
 
 from hatrix._execution.operands import Operand, pick
+from hatrix._execution.sharding import partitions, vary_like
 
 
 def call_tile(function: Callable, read: Callable[[], Sequence[Any]], size: int) -> Any:
     """Call a function on one tile, and give every result a row for each model."""
-    return jax.tree.map(lambda a: jnp.broadcast_to(a, (size, *a.shape[1:])), function(read))
+    results = jax.tree.map(lambda a: jnp.broadcast_to(a, (size, *a.shape[1:])), function(read))
+    return vary_like(results, read())
 
 
 def map_tiles(
     function: Callable, operands: Sequence[Operand], batch: tuple[int, ...], limit: int
 ) -> Any:
-    """Apply a function to tiles of at most about `limit` models. Results have one flat batch axis."""
+    """Apply a function to tiles of about `limit` models. Results have one flat batch axis."""
     count = math.prod(batch)
     steps = -(-count // limit)
 
@@ -32,7 +35,7 @@ def map_tiles(
 
         return call_tile(function, lambda: _select(operands, take), size)
 
-    if steps <= 1:
+    if steps <= 1 or partitions(operands) > 1:  # a slice would gather a sharded batch
         return tile(0, count)
     # Equal tiles, of which the last overlaps its neighbour, need one trace and no padded copy.
     size = -(-count // steps)
@@ -51,7 +54,7 @@ def map_tiles(
 
     shapes = jax.eval_shape(traced_once, jnp.int32(0))
     empty = jax.tree.map(lambda a: jnp.zeros((count, *a.shape[1:]), a.dtype), shapes)
-    return lax.fori_loop(0, -(-count // size), step, empty)
+    return lax.fori_loop(0, -(-count // size), step, vary_like(empty, operands))
 
 
 def redo_tiles(
@@ -62,23 +65,44 @@ def redo_tiles(
     results: Any,
     trusted: jax.Array,
 ) -> Any:
-    """Replace the results of the models that are not `trusted`, gathered into tiles of `size`."""
+    """Replace the results of the models that are not `trusted`, gathered into tiles of `size`.
+
+    The batch is cut into a lane for each device that it may lie on, and no model leaves its lane.
+    """
     count = trusted.size
-    size = min(size, count)
-    total = jnp.sum(~trusted, dtype=jnp.int32)
+    lanes = math.gcd(count, partitions(operands))
+    length = count // lanes
+    size, doubted = min(size, length), ~trusted.reshape(lanes, length)
+    totals = jnp.sum(doubted, 1, dtype=jnp.int32)
     pending = lax.cond(
-        total > 0,
-        lambda: jnp.nonzero(~trusted, size=count)[0].astype(jnp.int32),
-        lambda: jnp.zeros(count, jnp.int32),
+        totals.max() > 0,
+        jax.vmap(lambda lane: jnp.nonzero(lane, size=length)[0].astype(jnp.int32)),
+        lambda doubted: jnp.zeros_like(doubted, jnp.int32),
+        doubted,
     )
 
     def step(i: jax.Array, results: Any) -> Any:
-        index = pending[jnp.minimum(i * size + jnp.arange(size), total - 1)]
-        values = _select(operands, lambda leaf: pick(leaf, index, batch or (1,), jnp))
-        parts = call_tile(function, lambda: values, size)
-        return jax.tree.map(lambda whole, part: whole.at[index].set(part), results, parts)
+        place = (i * size + jnp.arange(size, dtype=i.dtype))[None]
+        index = jnp.take_along_axis(pending, jnp.minimum(place, totals[:, None] - 1), 1)
 
-    return lax.fori_loop(0, (total + size - 1) // size, step, results)
+        def take(leaf: jax.Array) -> jax.Array:
+            if leaf.shape[: len(batch)] != batch:
+                return pick(leaf, (index + length * jnp.arange(lanes)[:, None]).ravel(), batch, jnp)
+            core = leaf.shape[len(batch) :]
+            taken = jax.vmap(operator.getitem)(leaf.reshape(lanes, length, *core), index)
+            return taken.reshape(lanes * size, *core)
+
+        def put(whole: jax.Array, part: jax.Array) -> jax.Array:
+            write = jax.vmap(lambda lane, index, part: lane.at[index].set(part, mode="drop"))
+            target = jnp.where(place < totals[:, None], index, length)
+            return write(whole, target, part.reshape(lanes, size, *part.shape[1:]))
+
+        values = _select(operands, take)
+        return jax.tree.map(put, results, call_tile(function, lambda: values, lanes * size))
+
+    results = jax.tree.map(lambda a: a.reshape(lanes, length, *a.shape[1:]), results)
+    results = lax.fori_loop(0, (totals.max() + size - 1) // size, step, results)
+    return jax.tree.map(lambda a: a.reshape(count, *a.shape[2:]), results)
 
 
 def _select(operands: Sequence[Operand], take: Callable) -> list[Any]:

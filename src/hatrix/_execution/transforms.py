@@ -6,11 +6,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.custom_batching import custom_vmap
 from jax.custom_derivatives import SymbolicZero
 
 from hatrix._execution.operands import Operand
+from hatrix._execution.sharding import vary_like
 
 
 @functools.lru_cache(maxsize=1024)
@@ -55,6 +55,6 @@ def _is_zero(tangent: Any) -> bool:
 
 
 def _tangent(result: jax.Array, change: jax.Array | None) -> Any:
-    if not jnp.issubdtype(result.dtype, jnp.floating):
-        return np.zeros(result.shape, jax.dtypes.float0)
-    return jnp.zeros_like(result) if change is None else jnp.broadcast_to(change, result.shape)
+    if change is None or not jnp.issubdtype(result.dtype, jnp.floating):
+        return SymbolicZero(jax.typeof(result).to_tangent_aval())
+    return vary_like(jnp.broadcast_to(change, result.shape), result)

@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -33,7 +33,7 @@ class Design:
     ) -> None:
         self.formula, self.data, self.values = formula, data, dict(values)
         self.factors: dict[str, Categories] = {}
-        self.example = int(np.argmax(used))
+        self.examples = np.argmax(used), len(used) - 1 - np.argmax(used[::-1])
         for name, factor in values.items():
             if isinstance(factor, Categories):
                 occurs = np.bincount(factor.codes[used], minlength=len(factor.levels)) > 0
@@ -126,9 +126,8 @@ class Design:
         return np.ascontiguousarray(np.moveaxis(X, 0, -1))  # groups gather whole rows
 
     def evaluate(self, expression: Expression, data: Mapping[str, Series]) -> Numbers | Categories:
-        """A variable or an offset on new rows, in the terms of the fitted ones."""
-        if expression.code is not None:
-            self._require_rowwise(expression)
+        """A variable on new rows, in the terms of the fitted ones."""
+        self.require_rowwise(expression)
         name, value = expression.name, expression.evaluate(data)
         if name in self.factors:
             if isinstance(value, Numbers):
@@ -140,20 +139,27 @@ class Design:
             )
         return value
 
-    def _require_rowwise(self, expression: Expression) -> None:
+    def require_rowwise(self, expression: Expression) -> None:
         """Code such as `x - x.mean()` would mean something else on other rows."""
-        row = self.example
-        alone = expression.evaluate({c: self.data[c].iloc[[row]] for c in expression.columns})
+        if expression.code is None:
+            return
         fitted = self.values.get(expression.name) or expression.evaluate(self.data)
-        if isinstance(alone, Numbers) and isinstance(fitted, Numbers):
-            same = np.allclose(np.ravel(alone.columns), [c[row] for c in fitted.columns], 1e-9, 0)
-        else:
-            same = alone.recoded(fitted.levels).codes[0] == fitted.codes[row]  # type: ignore[union-attr]
-        if not same:
-            raise ValueError(
-                f"{expression.name} depends on other rows, so it has no value at new ones. Use "
-                "center, scale, poly or bs, which remember the fitted rows, or make it a column."
-            )
+        for row in self.examples:
+            alone = expression.evaluate({c: self.data[c].iloc[[row]] for c in expression.columns})
+            if not _same(alone, fitted, row):
+                raise ValueError(
+                    f"{expression.name} depends on other rows, so it has no value at new ones. Use "
+                    "center, scale, poly or bs, which remember the fitted rows, or add a column."
+                )
+
+
+def _same(alone: Any, fitted: Numbers | Categories, row: np.intp) -> bool:
+    if type(alone) is not type(fitted):
+        return False
+    if isinstance(fitted, Categories):
+        return alone.recoded(fitted.levels).codes[0] == fitted.codes[row]
+    expected = np.array([column[row] for column in fitted.columns])
+    return np.allclose(np.ravel(alone.columns), expected, 0, 1e-9 * abs(expected).max())
 
 
 def _times(a: np.ndarray, b: np.ndarray) -> np.ndarray:

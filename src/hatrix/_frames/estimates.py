@@ -1,16 +1,15 @@
-"""Coefficients, the statistics of each model, and hypotheses written with names."""
+"""Coefficients, the statistics of each model, and tests of hypotheses and nested models."""
 
 import functools
-import re
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from hatrix._frames.extras import constraints, formulaic
 from hatrix._frames.fitted import Fitted
+from hatrix._frames.hypotheses import read_hypotheses
 from hatrix._frames.sample import Sample, pad, padded_size
-from hatrix._frames.table import Frame, Repeated, unknown
+from hatrix._frames.table import Frame, Repeated
 from hatrix._inference.compare import compare as compare_fits
 from hatrix._model.describe import status_in_words
 from hatrix._model.fit import Fit
@@ -61,41 +60,6 @@ def linear(fit: Fit, L: np.ndarray, level: float | None, value: Any = 0.0) -> Co
     if level is not None:
         values["lower"], values["upper"] = fit.predict_interval(L, level=level)
     return {name: a[..., :k] for name, a in (values | {"estimable": test.estimable}).items()}
-
-
-def read_hypotheses(
-    given: str | Sequence[str], names: list[str]
-) -> tuple[list[str], np.ndarray, np.ndarray]:
-    """Each hypothesis as written, with L and the values of Lβ."""
-    given = [given] if isinstance(given, str) else given
-    if not isinstance(given, list | tuple) or not all(isinstance(text, str) for text in given):
-        raise TypeError(
-            'Write hypotheses as text, such as "x = 1". For a matrix, use the methods of model.fit.'
-        )
-    # Names hold brackets, colons, commas and spaces, so they are replaced before any parsing.
-    longest = "|".join(map(re.escape, sorted(names, key=len, reverse=True)))
-    pattern = re.compile(rf"(?<![\w.:])`?({longest})`?(?![\w.:\[(])")
-    aliases = [f"_b{j}_" for j in range(len(names))]
-    coded = pattern.sub(lambda match: aliases[names.index(match[1])], ",".join(given))
-
-    def spelt(text: str) -> str:
-        return re.sub(r"_b(\d+)_", lambda match: names[int(match[1])], text).strip()
-
-    labels, rows = [], []
-    for part in coded.split(","):
-        labels.append(spelt(part))
-        try:
-            rows.append(constraints.LinearConstraints.from_spec(part, aliases))
-        except KeyError as error:
-            raise unknown("coefficient", spelt(str(error.args[0])), names, "the model") from None
-        except (formulaic.errors.FormulaicError, ValueError, RuntimeError, SyntaxError) as error:
-            raise ValueError(
-                f"{labels[-1]!r} is not a linear hypothesis about the coefficients {names}."
-            ) from error
-        if not np.any(rows[-1].constraint_matrix):
-            raise ValueError(f"{labels[-1]!r} says nothing about a coefficient.")
-    L = np.concatenate([row.constraint_matrix for row in rows], dtype=float)
-    return labels, L, np.concatenate([row.constraint_values for row in rows], dtype=float)
 
 
 def contrast(fitted: Fitted, hypotheses: str | Sequence[str], level: float) -> Frame:

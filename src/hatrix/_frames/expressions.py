@@ -59,6 +59,24 @@ def categories(data: Any, contrasts: Any = None, *, levels: Any = None) -> Categ
     return result if levels is None else result.within(pd.Index(levels), "given by levels=")
 
 
+def _days(values: Any) -> Any:
+    """What `center`, `poly` and the like are given. They fail on dates, or read their raw unit."""
+    is_time = isinstance(values, pd.Series) and values.dtype.kind in "mM"
+    return as_numbers(values, "dates") if is_time else values
+
+
+def _for_code(column: Series) -> Series:
+    """Numbers as floats, which do not overflow, unless they are labels too long for a float."""
+    if not is_quantity(column) or column.dtype.kind in "mM":
+        return column
+    numbers = as_numbers(column, "column")
+    return (
+        column
+        if column.dtype.kind in "iu" and np.any(abs(numbers) >= 2**53)
+        else pd.Series(numbers)
+    )
+
+
 def _lag(*_: Any, **__: Any) -> None:
     raise ValueError("lag would reach across groups and dropped rows. Add a lagged column instead")
 
@@ -73,7 +91,7 @@ class Expression:
         self.code, self.columns = self._rename(names) if code else (None, [name])
 
     def _namespace(self) -> dict[str, Any]:
-        own = {"C": categories, "lag": _lag, "offset": np.positive, "sqrt": np.sqrt}
+        own = {"C": categories, "_days": _days, "lag": _lag, "offset": np.positive, "sqrt": np.sqrt}
         return transforms.TRANSFORMS | own | dict(self.context)
 
     def _rename(self, names: Sequence[Any]) -> tuple[str, list[str]]:
@@ -99,6 +117,9 @@ class Expression:
                     node.func = ast.Constant(None)  # a column named C does not hide the function
                     self.generic_visit(node)
                     node.func = called
+                    function = functions.get(ast.unparse(called))
+                    if hasattr(function, "__is_stateful_transform__") and node.args:
+                        node.args[0] = ast.Call(ast.Name("_days", ast.Load()), node.args[:1], [])
                     return node
                 return self.generic_visit(node)
 
@@ -115,13 +136,7 @@ class Expression:
         """Code sees only the rows where all its columns are present. The others are missing."""
         if self.code is None:
             return self._classify(data[self.name])
-        inputs = [data[name] for name in self.columns]
-        inputs = [
-            pd.Series(as_numbers(a, self.name))
-            if is_quantity(a) and a.dtype.kind not in "mM"
-            else a
-            for a in inputs
-        ]
+        inputs = [_for_code(data[name]) for name in self.columns]
         present = np.logical_and.reduce([a.notna().to_numpy() for a in inputs])
         values = self._run({f"_c{i}": a[present] for i, a in enumerate(inputs)}, data)
         if len(values.missing) != present.sum():

@@ -18,6 +18,5 @@ class _Deferred:
 nw = _Deferred("narwhals.stable.v2")
 pd = _Deferred("pandas")  # formulaic requires it
 formulaic = _Deferred("formulaic")
-constraints = _Deferred("formulaic.utils.constraints")
 stateful = _Deferred("formulaic.utils.stateful_transforms")
 transforms = _Deferred("formulaic.transforms")

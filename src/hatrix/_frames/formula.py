@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from hatrix._frames.expressions import Expression
 from hatrix._frames.extras import formulaic
+from hatrix._frames.table import unknown
 
 Term = tuple[str, ...]
 """The names of the variables that a term multiplies. The intercept has none."""
@@ -38,6 +39,13 @@ def parse(text: str, names: Sequence[Any], reserved: Sequence[str], context: Map
     if isinstance(left, tuple) or not isinstance(right, formulaic.SimpleFormula):
         raise ValueError(f"{text!r} has parts divided by |. For a model per group, pass by=.")
 
+    # formulaic ignores whatever is subtracted but absent: a misspelt name, or `after - before ~ x`.
+    tokens = [(token.kind.value, token.token) for token in formulaic.parser.algos.tokenize(text)]
+    operators = "".join(token for kind, token in tokens if kind == "operator")
+    for kind, token in tokens:
+        if kind == "name" and token != "." and token not in names:
+            raise unknown("column", token, names, "data")
+
     def read(term: Any) -> list[Expression]:
         kinds = [factor.eval_method.value for factor in term.factors]
         if "literal" in kinds and (len(kinds) > 1 or str(term) != "1"):
@@ -49,7 +57,9 @@ def parse(text: str, names: Sequence[Any], reserved: Sequence[str], context: Map
         ]
 
     responses, terms = [read(term) for term in left], [read(term) for term in right]
-    if any(len(response) != 1 for response in responses) or (left and _subtracts(text)):
+    if any(len(response) != 1 for response in responses) or (
+        left and "-" in operators.split("~")[0]
+    ):
         raise ValueError(
             f"The left of {text!r} must be responses joined by +. Write arithmetic inside I(...)."
         )
@@ -65,10 +75,3 @@ def parse(text: str, names: Sequence[Any], reserved: Sequence[str], context: Map
         {e.name: e for term in terms for e in term},
         [offset for (offset,) in offsets],
     )
-
-
-def _subtracts(text: str) -> bool:
-    """Whether the left has a minus, as in `after - before ~ x`, which formulaic would ignore."""
-    tokens = formulaic.parser.algos.tokenize(text)
-    operators = "".join(token.token for token in tokens if token.kind.value == "operator")
-    return "-" in operators.split("~")[0]

@@ -49,6 +49,8 @@ def _new_rows(fitted: Fitted, table: Table, offset: Any) -> tuple[np.ndarray, An
     data = table.read(name for expression in expressions for name in expression.columns)
     values = {name: design.evaluate(e, data) for name, e in formula.variables.items()}
     X = design.matrix(values, table.size)
+    for expression in formula.offsets:
+        design.require_rowwise(expression)
     known = read_offset(table, _source(fitted, "offset", offset), formula, data)
     codes = None
     if groups and any(name in table.names for name in groups.labels):

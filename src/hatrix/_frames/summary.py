@@ -53,7 +53,7 @@ def summarize(fitted: Fitted, whole: bool = True) -> Summary:
 
 
 def _number(value: float) -> str:
-    return "" if np.isnan(value) else f"{value:.4g}"
+    return "" if np.isnan(value) else f"{value + 0:.4g}"
 
 
 def _pvalue(p: float) -> str:

@@ -22,7 +22,8 @@ class Table:
 
     def __init__(self, data: Frame, name: str = "data") -> None:
         if isinstance(data, Mapping):
-            data = pd.DataFrame(dict(data))
+            one_row = all(map(pd.api.types.is_scalar, data.values()))
+            data = pd.DataFrame([dict(data)] if one_row else dict(data))
         self.frame, self.name = nw.from_native(data, eager_only=True, pass_through=True), name
         if not isinstance(self.frame, nw.DataFrame):
             raise TypeError(
@@ -38,6 +39,9 @@ class Table:
         if self.frame.implementation.is_pandas():
             return as_series(self.frame.to_native()[name])
         series = self.frame.get_column(name)
+        if series.dtype.is_integer() and series.null_count():  # as floats, long labels would merge
+            whole, null = series.fill_null(0).to_numpy(), series.is_null().to_numpy()
+            return pd.Series(pd.arrays.IntegerArray(whole, null))
         is_polars = series.implementation.is_polars()
         return as_series(_from_polars(series) if is_polars else series.to_native().to_pandas())
 
@@ -155,8 +159,8 @@ def factorize(series: Series) -> tuple[np.ndarray, Any]:
 
 
 def unknown(kind: str, name: Any, known: Iterable[Any], where: str) -> ValueError:
-    known = list(map(str, known))
-    folded = {other.casefold(): other for other in known}
+    known = list(known)
+    folded = {str(other).casefold(): other for other in known}
     close = difflib.get_close_matches(str(name).casefold(), folded, 1)
     listed = ", ".join(map(repr, known[:12])) + (", …" if len(known) > 12 else "")
     hint = f"Did you mean {folded[close[0]]!r}?" if close else f"It has {listed or 'none'}."

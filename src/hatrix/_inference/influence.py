@@ -85,7 +85,7 @@ def _influence(solution: Solution, *rows: Any, omit: bool) -> Influence:
 
 
 def _deleted_rss(block: Block, Q: Any, residuals: Any, left: Any, share: Any) -> jax.Array:
-    """RSS without each row. Subtracting a gross outlier's share would cancel, so that is refitted."""
+    """RSS without each row. A gross outlier's share would cancel, so its model is refitted."""
     worst = jnp.arange(share.shape[1])[None] == jnp.argmax(share, -1)[:, None]
     pull = jnp.where(worst, block.weighted(residuals) / left, 0)
     others = jnp.where(worst, 0, residuals + row_products(Q, column_products(Q, pull)))

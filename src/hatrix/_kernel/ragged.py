@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from hatrix._execution import vary_like
 from hatrix._kernel.rows import Block, read_block
 
 
@@ -67,7 +68,8 @@ class RaggedRows:
             return jax.tree.map(collect, function(block, *own))
 
         steps = (self.ends[-1] + self.blocks - 1) // self.blocks
-        zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(tile, steps))
+        zeros = jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), jax.eval_shape(tile, steps))
+        zeros = vary_like(zeros, self.table, self.ends)
         total = lax.fori_loop(
             jnp.zeros_like(steps), steps, lambda i, sums: jax.tree.map(merge, sums, tile(i)), zeros
         )

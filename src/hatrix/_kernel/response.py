@@ -90,7 +90,7 @@ def solve_response(
 
     baseline = jnp.where(design.centered, 0, response.mean)
     effects = response.effects + baseline * design.constant_effects
-    # Two kinds of response need no closer look: one with a NaN, and one that is exactly constant.
+    # No closer look is needed where the response is exactly constant, holds a NaN or has no rows.
     flat = (response.spread == 0) & every(response.effects == 0)
     flat &= (response.mean == 0) | (design.centered & in_range(length * length))
     missing = design.trusted & jnp.isnan(response.spread)
@@ -105,7 +105,7 @@ def solve_response(
         scale=jnp.ones_like(best.rss),
         nobs=totals.nobs,
         log_weight=totals.log_weight,
-        status=flag(missing, Status.NON_FINITE),
+        status=flag(missing, Status.NON_FINITE) | flag(totals.nobs == 0, Status.NO_ROWS),
     )
     accurate = best.trusted & in_range(response.spread)
-    return finish(solution), design.trusted & (accurate | flat | missing)
+    return finish(solution), (design.trusted & (accurate | flat | missing)) | (totals.nobs == 0)

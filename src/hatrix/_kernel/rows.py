@@ -41,7 +41,7 @@ class Block(NamedTuple):
         return self.kept(plain if self.constant is None else self.constant)
 
     def first_row(self) -> tuple[jax.Array, jax.Array]:
-        """`(p, b)` and `(b,)`: the first row in use, or zeros. Models that share X share its row."""
+        """`(p, b)` and `(b,)`: the first row in use, or zeros. A shared X gives one for all."""
         X, y = self.X, self.y
         if self.weights is None:
             return X[:, 0].T, y[:, 0]

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hatrix._execution import ABSENT, Operand, evaluate, is_traced, redo, run
+from hatrix._execution import ABSENT, Operand, evaluate, is_traced, partitions, redo, run
 from hatrix._kernel import (
     Basis,
     Block,
@@ -91,7 +91,7 @@ def _rows(read: Callable, omit: bool) -> Rows:
         return read_block(*read(), omit=omit)
 
     _, n, p = read()[0].shape
-    if n <= TALL:
+    if n <= TALL or partitions(read()) > 1:
         return DenseRows(lambda: block_of(omit), n)
     block = block_of(omit=False)
     models = block.models

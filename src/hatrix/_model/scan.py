@@ -76,8 +76,8 @@ def ols_scan(
         raise ValueError(f"covariates must have shape (n, p), with rows, but got {X.shape}.")
     if G is None or G.ndim != 2 or G.shape[1] != n:
         raise ValueError(
-            f"candidates must have shape (m, {n}), a row for each candidate, but got {np.shape(G)}. "
-            "Transpose a matrix of columns."
+            f"candidates must have shape (m, {n}), a row for each candidate, but got "
+            f"{np.shape(G)}. Transpose a matrix of columns."
         )
     y, dtype = response(y, n, axis), working_dtype(y, X, G if G.dtype.kind == "f" else None)
     shape, k = (*y.shape[:-1], len(G)), math.prod(y.shape[:-1])

@@ -22,7 +22,7 @@ _FORM = "Each chunk must be (X, y) or (X, y, weights)"
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class PartialFit:
-    """Rows that have been read, in O(p²) memory. It pickles, and merges with others in any order."""
+    """Rows that have been read, in O(p²) memory. It pickles, and merges in any order."""
 
     _summary: Summary = dataclasses.field(repr=False)
 

@@ -1,0 +1,162 @@
+"""`hx.ols`: coefficients and standard errors, beside what users write today."""
+
+import time
+
+import jax
+import jax.numpy as jnp
+import lineax
+import numpy as np
+import peers
+import statsmodels.api as sm
+from harness import check, heading, realistic, report, seconds
+
+SHAPES = [(100_003, 30, 3), (20_011, 100, 5), (5_003, 500, 7), (10_007, 200, 10)]
+SHAPES += [(5_003, 200, 14), (2_503, 500, 20), (503, 1000, 50)]
+
+
+def statsmodels(X, y):
+    fit = sm.OLS(y, X).fit()
+    return fit.params, fit.bse
+
+
+def lineax_qr(X, y):
+    def one(X, y):
+        return lineax.linear_solve(lineax.MatrixLinearOperator(X), y, lineax.QR()).value
+
+    return jax.vmap(one)(X, y)
+
+
+def own_designs():
+    for shape in SHAPES:
+        X, y = realistic(*shape)
+        work, ours = "{:,} × {} × {}".format(*shape), peers.hatrix(X, y)
+        check(ours, peers.numpy_normal(X, y))
+        check([a[0] for a in ours], statsmodels(X[0], y[0]))
+        loop = seconds(lambda X=X, y=y: list(map(statsmodels, X[:50], y[:50]))) * len(X) / 50
+        others = {"NumPy by hand": seconds(peers.numpy_normal, X, y), "statsmodels loop": loop}
+        report(f"{work}, NumPy", seconds(peers.hatrix, X, y), others)
+
+        X, y = jnp.asarray(X), jnp.asarray(y)
+        named = {
+            "Cholesky by hand": peers.cholesky,
+            "vmap(lstsq)": peers.lstsq,
+            "lineax QR": lineax_qr,
+        }
+        jitted = {
+            name: jax.jit(f) for name, f in (named | {"reading the input": peers.read}).items()
+        }
+        for name in named:
+            found = jax.tree.leaves(jitted[name](X, y))
+            check(ours[: len(found)], found)
+        others = {name: seconds(f, X, y) for name, f in jitted.items()}
+        report(f"{work}, jit", seconds(jax.jit(peers.hatrix), X, y), others)
+
+
+def shared_design():
+    for n, p in [(50, 4), (200, 10)]:
+        X, rng = realistic(1, n, p)[0][0], np.random.default_rng(0)
+        Y = rng.standard_normal((100_003, p)) / X.std(0).clip(1e-2) @ X.T
+        Y += rng.standard_normal(Y.shape)
+        check(peers.hatrix(X, Y), peers.numpy_pinv(X, Y))
+        work = f"shared {n} × {p}, 100,003 responses"
+        report(
+            f"{work}, NumPy",
+            seconds(peers.hatrix, X, Y),
+            {"NumPy pinv": seconds(peers.numpy_pinv, X, Y)},
+        )
+        X, rows, columns = jnp.asarray(X), jnp.asarray(Y), jnp.asarray(Y.T.copy())
+        lstsq = jax.jit(lambda X, Y: jnp.linalg.lstsq(X, Y)[:2])
+        others = {"jnp.linalg.lstsq": seconds(lstsq, X, columns)}
+        report(f"{work}, jit", seconds(jax.jit(peers.hatrix), X, rows), others)
+
+
+def gradients():
+    def coef_of(fit):
+        return lambda X, y: fit(X, y)[0]
+
+    for shape in [(50_021, 30, 3), (10_007, 100, 5), (5_003, 200, 10)]:
+        X, y = map(jnp.asarray, realistic(*shape))
+        for what, part in [("coef", coef_of), ("coef and stderr", lambda fit: fit)]:
+            ours, hand = (peers.gradient(part(fit)) for fit in (peers.hatrix, peers.cholesky))
+            check(ours(X, y), hand(X, y), 1e-4)
+            others = {"Cholesky by hand": seconds(hand, X, y)}
+            if what == "coef":
+                others["vmap(lstsq)"] = seconds(peers.gradient(peers.lstsq), X, y)
+            report(
+                "gradient of {}, {:,} × {} × {}".format(what, *shape), seconds(ours, X, y), others
+            )
+
+
+def hard_batches():
+    easy, y = realistic(20_011, 100, 5)
+    ill, deficient, mixed = easy.copy(), easy.copy(), easy.copy()
+    ill[..., 4] = ill[..., 3] + 1e-10 * ill[..., 4]
+    deficient[..., 4] = 3 * deficient[..., 3] - deficient[..., 1]
+    mixed[::100] = ill[::100]
+    for how, fit, put in [
+        ("NumPy", peers.hatrix, np.asarray),
+        ("jit", jax.jit(peers.hatrix), jnp.asarray),
+    ]:
+        others = {"hatrix with none hard": seconds(fit, put(easy), put(y))}
+        report(f"1% hard, 20,011 × 100 × 5, {how}", seconds(fit, put(mixed), put(y)), others)
+    for kind, X in [("ill conditioned", ill), ("rank deficient", deficient)]:
+        arrays = jnp.asarray(X), jnp.asarray(y)
+        others = {"vmap(lstsq)": seconds(jax.jit(peers.lstsq), *arrays)}
+        report(f"all {kind}, jit", seconds(jax.jit(peers.hatrix), *arrays), others)
+
+
+def other_inputs():
+    X, y = realistic(20_011, 100, 5)
+    weights = np.random.default_rng(0).uniform(0.5, 2, y.shape)
+    signal = y + 1e4 * X[..., 2]
+    cases = {
+        "Fortran order": (np.asfortranarray(X), np.asfortranarray(y)),
+        "float32": (X.astype(np.float32), y.astype(np.float32)),
+        "intercept last": (X[..., ::-1].copy(), y),
+        "R² near 1": (X, signal),
+    }
+    for name, arrays in cases.items():
+        with np.errstate(invalid="ignore"):
+            others = {"NumPy by hand": seconds(peers.numpy_normal, *arrays)}
+        report(f"{name}, 20,011 × 100 × 5", seconds(peers.hatrix, *arrays), others)
+    check(peers.hatrix(X, y, weights=weights), peers.numpy_normal(X, y, weights))
+    others = {"NumPy by hand": seconds(peers.numpy_normal, X, y, weights)}
+    report(
+        "weights, 20,011 × 100 × 5", seconds(lambda: peers.hatrix(X, y, weights=weights)), others
+    )
+
+    X, y = (a[0] for a in realistic(1, 50, 4))
+    report(
+        "one model, 50 × 4",
+        seconds(peers.hatrix, X, y),
+        {"statsmodels": seconds(statsmodels, X, y)},
+    )
+    X, y = (a[0] for a in realistic(1, 1_000_000, 10))
+    check(peers.hatrix(X, y)[0], np.linalg.lstsq(X, y, 0)[0])
+    others = {"np.linalg.lstsq": seconds(np.linalg.lstsq, X, y)}
+    report("one model, 1,000,000 × 10", seconds(peers.hatrix, X, y), others)
+
+
+def first_calls():
+    def first(function, *arrays):
+        start = time.perf_counter()
+        jax.block_until_ready(function(*arrays))
+        return time.perf_counter() - start
+
+    for shape in [(3_001, 61, 6), (101, 401, 200)]:
+        arrays = realistic(*shape)
+        on_device = [jnp.asarray(a) for a in arrays]
+        others = {"Cholesky by hand": first(jax.jit(peers.cholesky), *on_device)}
+        work = "first call, {:,} × {} × {}".format(*shape)
+        report(f"{work}, NumPy", first(peers.hatrix, *arrays), others)
+        report(f"{work}, jit", first(jax.jit(peers.hatrix), *on_device), others)
+
+
+def main():
+    heading("Least squares")
+    for part in (own_designs, shared_design, gradients, hard_batches, other_inputs, first_calls):
+        part()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,142 @@
+"""Missing values, groups, scans, windows, streams and xarray."""
+
+import numpy as np
+import peers
+import polars as pl
+import polars_ds
+import xarray as xr
+from harness import check, heading, realistic, report, seconds
+from scipy.special import stdtr
+from statsmodels.regression.rolling import RollingOLS
+
+import hatrix as hx
+
+
+def table(n, p):
+    return (a[0] for a in realistic(1, n, p))
+
+
+def with_gaps(models=20_000):
+    (X, y), rng = table(200, 10), np.random.default_rng(0)
+    Y = y + rng.standard_normal((models, 200))
+    Y[rng.random(Y.shape) < 0.05] = np.nan
+    return X, Y
+
+
+def grouped(groups=50_000):
+    return *table(40 * groups, 5), np.random.default_rng(0).integers(0, groups, 40 * groups)
+
+
+def genotypes(candidates=20_000):
+    (X, y), rng = table(1000, 10), np.random.default_rng(0)
+    G = rng.binomial(2, rng.uniform(0.05, 0.5, (candidates, 1)), (candidates, 1000))
+    return G.astype(np.int8), y + rng.standard_normal((25, 1000)), X
+
+
+def missing():
+    X, Y = with_gaps()
+
+    def by_hand():
+        used = ~np.isnan(Y)
+        filled = np.where(used, Y, 0)
+        inverse = np.linalg.inv((X.T * used[:, None]) @ X)
+        coef = (inverse @ (filled @ X)[..., None])[..., 0]
+        e = (filled - coef @ X.T) * used
+        variance = np.einsum("bn,bn->b", e, e) / (used.sum(1) - 10)
+        return coef, np.sqrt(variance[:, None] * np.einsum("bii->bi", inverse))
+
+    check(peers.hatrix(X, Y, nan_policy="omit"), by_hand())
+    ours = seconds(lambda: peers.hatrix(X, Y, nan_policy="omit"))
+    report("20,000 × 200 × 10, 5% missing", ours, {"NumPy by hand": seconds(by_hand)})
+
+
+def groups():
+    X, y, labels = grouped()
+    names = [f"x{j}" for j in range(1, 5)]
+    frame = pl.DataFrame({"g": labels, "y": y} | dict(zip(names, X.T[1:], strict=True)))
+    columns = list(np.column_stack([X, y]).T.copy())
+
+    def polars():
+        return frame.group_by("g").agg(polars_ds.lin_reg(*names, target="y", add_bias=True))
+
+    def bincount():
+        return [np.bincount(labels, a * b) for i, a in enumerate(columns) for b in columns[: i + 1]]
+
+    theirs = np.array(polars().sort("g")["coeffs"].to_list()).reshape(-1, 5)
+    check(hx.ols_groups(X, y, labels).coef, np.roll(theirs, 1, -1), 1e-4)
+    others = {"polars-ds": seconds(polars), "np.bincount, cross-products alone": seconds(bincount)}
+    report("50,000 groups in 2 million rows", seconds(hx.ols_groups, X, y, labels), others)
+
+
+def scan():
+    G, Y, X = genotypes()
+
+    def by_hand():
+        Q = np.linalg.qr(X)[0]
+        g, e = G.astype(float), Y - Y @ Q @ Q.T
+        g -= g @ Q @ Q.T
+        squares, cross = np.einsum("mn,mn->m", g, g), e @ g.T
+        coef = cross / squares
+        return coef, np.sqrt(((e * e).sum(1)[:, None] - coef * cross) / 989 / squares)
+
+    def with_pvalues():
+        return 2 * stdtr(989, -np.abs(np.divide(*by_hand())))
+
+    found = hx.ols_scan(G, Y, X)
+    check([found.estimate, found.stderr, found.pvalue], [*by_hand(), with_pvalues()])
+    others = {"NumPy, no p-values": seconds(by_hand), "NumPy and SciPy": seconds(with_pvalues)}
+    report("scan, 20,000 × 1,000 × 25", seconds(hx.ols_scan, G, Y, X), others)
+
+
+def rolling():
+    X, y = table(50_000, 5)
+    for window in (60, 250, 5000):
+
+        def ours(window=window):
+            fit = hx.ols_rolling(X, y, window)
+            return fit.coef, fit.stderr
+
+        def theirs(window=window):
+            fit = RollingOLS(y, X, window).fit()
+            return fit.params, fit.bse
+
+        check(ours(), theirs(), 1e-3)
+        report(
+            f"rolling, 50,000 × 5, window {window:,}",
+            seconds(ours),
+            {"RollingOLS": seconds(theirs)},
+        )
+
+
+def stream():
+    X, y = table(5_000_000, 20)
+    chunks = [(X[i : i + 77_777], y[i : i + 77_777]) for i in range(0, len(y), 77_777)]
+    check(hx.ols_stream(chunks).coef, np.linalg.lstsq(X, y, 0)[0])
+    others = {"np.linalg.lstsq": seconds(np.linalg.lstsq, X, y)}
+    report("stream, 5 million × 20", seconds(hx.ols_stream, chunks), others)
+
+
+def pixels():
+    rng = np.random.default_rng(0)
+    values = 280 + rng.standard_normal((120, 250, 400))
+    values[rng.random(values.shape) < 0.05] = np.nan
+    field = xr.DataArray(values, {"time": 1900.0 + np.arange(120)}, ("time", "lat", "lon"))
+
+    def theirs():
+        return field.polyfit("time", 1, skipna=True).polyfit_coefficients.sel(degree=1).values
+
+    def ours():
+        return hx.ols_xarray(None, field, "time").coef.sel(term="trend").values
+
+    check(ours(), theirs())
+    report("trends of 100,000 series with gaps", seconds(ours), {"xarray polyfit": seconds(theirs)})
+
+
+def main():
+    heading("Layouts")
+    for part in (missing, groups, scan, rolling, stream, pixels):
+        part()
+
+
+if __name__ == "__main__":
+    main()

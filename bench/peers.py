@@ -1,0 +1,58 @@
+"""What a careful user would write by hand. Each returns coefficients and standard errors."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy.linalg import cho_factor, cho_solve
+
+import hatrix as hx
+
+
+def hatrix(X, y, **options):
+    fit = hx.ols(X, y, **options)
+    return fit.coef, fit.stderr
+
+
+def numpy_normal(X, y, weights=None):
+    left = X.mT if weights is None else X.mT * weights[:, None]
+    inverse = np.linalg.inv(left @ X)
+    coef = (inverse @ (left @ y[..., None]))[..., 0]
+    e = y - (X @ coef[..., None])[..., 0]
+    variance = np.einsum("bn,bn->b", e, e if weights is None else weights * e)
+    variance /= X.shape[1] - X.shape[2]
+    return coef, np.sqrt(variance[:, None] * np.einsum("bii->bi", inverse))
+
+
+def numpy_pinv(X, Y):
+    pinv = np.linalg.pinv(X)
+    coef = Y @ pinv.T
+    e = coef @ X.T
+    e -= Y
+    variance = np.einsum("bn,bn->b", e, e) / (X.shape[0] - X.shape[1])
+    return coef, np.sqrt(variance[:, None] * (pinv * pinv).sum(1))
+
+
+def _cholesky(X, y):
+    with jax.default_matmul_precision("highest"):
+        factor = cho_factor(X.T @ X)
+        coef = cho_solve(factor, X.T @ y)
+        e = y - X @ coef
+        diagonal = jnp.diagonal(cho_solve(factor, jnp.eye(X.shape[1], dtype=X.dtype)))
+        return coef, jnp.sqrt(e @ e / (X.shape[0] - X.shape[1]) * diagonal)
+
+
+cholesky = jax.vmap(_cholesky)
+
+
+def lstsq(X, y):
+    """Coefficients only, which flatters it."""
+    return jax.vmap(lambda X, y: jnp.linalg.lstsq(X, y)[0])(X, y)
+
+
+def read(*arrays):
+    return [a.sum() for a in arrays]
+
+
+def gradient(fit):
+    """The gradient in X and y of the sum of all that a fit returns."""
+    return jax.jit(jax.grad(lambda X, y: sum(a.sum() for a in jax.tree.leaves(fit(X, y))), (0, 1)))
