@@ -145,7 +145,7 @@ def _tiled(*operands: Operand, tile: Callable, scratch: int) -> Any:
 def _untiled_jvp(operands: Any, tangents: Any, _: Any, *, tile: Callable, scratch: int) -> Any:
     """Differentiate the whole batch as one tile: reverse mode stores as much anyway."""
     leaves, tree = jax.tree.flatten(operands)
-    changes = tree.flatten_up_to(tangents)
+    changes = tree.flatten_up_to(tangents)  # type: ignore[attr-defined]
     moving = [i for i, change in enumerate(changes) if change is not None]
     batch = batch_shape(operands)
 

@@ -153,7 +153,7 @@ class Design:
                 )
 
 
-def _same(alone: Any, fitted: Numbers | Categories, row: np.intp) -> bool:
+def _same(alone: Any, fitted: Any, row: np.intp) -> bool:
     if type(alone) is not type(fitted):
         return False
     if isinstance(fitted, Categories):

@@ -51,7 +51,7 @@ def moderate(fit: Fit, L: ArrayLike = None) -> Moderated:
     prior = execute(_prior, Operand(apply(fit, _evidence)))
     rows = data(None, 2) if L is None else linear_rows(fit, L, "L")
     tests = apply(fit, _moderate, Operand(prior), rows, min_norm=fit.ginv == "min_norm")
-    return Moderated(*tests, prior[0][()], prior[1][()])
+    return Moderated._make([*tests, prior[0][()], prior[1][()]])
 
 
 def _evidence(state: State) -> tuple[jax.Array, ...]:

@@ -17,7 +17,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from hatrix._execution import einsum
+from hatrix._execution import Array, einsum
 from hatrix._kernel.columns import column_products, row_products
 from hatrix._kernel.rows import Block
 from hatrix._kernel.solution import Solution
@@ -56,7 +56,8 @@ def dense_perturbation(
     """
     # A value that is not finite is in an unused row or a failed model, and gets no gradient.
     X, y = (jnp.where(jnp.isfinite(a), a, 0) for a in (rows.X, rows.y))
-    (dX, dy, dw, _), w = changes, rows.weights
+    dX, dy, dw, _ = changes
+    w: Array = rows.weights
     if w is not None:
         w = jnp.where(jnp.isfinite(w) & (w > 0), w, 0).astype(X.dtype)
         dw = None if dw is None else jnp.where(w > 0, dw, 0)

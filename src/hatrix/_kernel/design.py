@@ -1,6 +1,6 @@
 """The factor of a well-conditioned design, from its moments."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -50,7 +50,7 @@ def factor_design(moments: Moments, origin: jax.Array, error: float) -> Design:
     mean, central = origin + shift, products - sums[:, None] * shift[None]
     found = eliminate(central, spread, len(sums))
 
-    def step(fit: tuple[jax.Array, jax.Array], column: tuple[jax.Array, ...]) -> tuple:
+    def step(fit: tuple[jax.Array, jax.Array], column: Any) -> tuple[Any, Any]:
         (h, s), (u, d, mu) = fit, column
         u, square = u - mu * h, d + mu * mu * s
         safe = jnp.where(square == 0, 1, square)

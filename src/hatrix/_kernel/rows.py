@@ -59,7 +59,7 @@ def _first(values: jax.Array, used: jax.Array) -> jax.Array:
 
 
 def read_block(
-    X: Any, y: Any, weights: Any = None, offset: Any = None, omit: bool = False
+    X: Any, y: Any, weights: Any = None, offset: Any = None, *, omit: bool = False
 ) -> Block:
     """The rows as the kernel sees them. With `omit`, an incomplete row gets weight 0."""
     y = jnp.zeros_like(X[:1, :, 0]) if y is None else y

@@ -71,7 +71,7 @@ def merge(parts: Summary) -> Summary:
         origin,
         parts.nobs.sum(-1, dtype=parts.nobs.dtype),
         parts.log_weight.sum(-1),
-        jnp.bitwise_or.reduce(parts.failures, -1),
+        jnp.bitwise_or.reduce(parts.failures, axis=-1),
     )
 
 

@@ -79,7 +79,7 @@ def _padded(X: Operand, y: Operand, weights: Operand, offset: Operand) -> list[O
         if operand.value is None:
             return operand
         padded = np.zeros((*operand.batch, rows, *operand.value.shape[operand.ndim + 1 :]), X.dtype)
-        padded[(..., slice(n), *[slice(None)] * (core - 1))] = operand.value
+        padded.swapaxes(-core, -1)[..., :n] = operand.value.swapaxes(-core, -1)
         return Operand(padded, operand.ndim, X.dtype)
 
     weights = Operand(np.ones(n)) if weights.value is None else weights
@@ -148,4 +148,4 @@ def moving_rows(operands: Any, tangents: Any, omit: bool) -> tuple[Block, Block]
     if doffset is not None:
         dy = -doffset if dy is None else dy - doffset
     y = jnp.zeros_like(X[..., 0]) if y is None else y
-    return read_block(X, y, weights, offset, omit), Block(dX, dy, dw)
+    return read_block(X, y, weights, offset, omit=omit), Block(dX, dy, dw)

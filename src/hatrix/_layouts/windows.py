@@ -34,7 +34,7 @@ def window_tangent(
     window: int,
     omit: bool,
     min_norm: bool,
-    **_: int,
+    **options: int,
 ) -> Solution:
     """The kernel's `Perturbation`, from window sums of how each row's cross-products change.
 

@@ -68,7 +68,7 @@ def ols_groups(
 def read_groups(groups: ArrayLike, num_groups: int | None, problem: Problem) -> Grouping:
     n, total = problem.shape[0], num_groups and count("num_groups", num_groups)
     if is_traced(groups):
-        codes = jnp.asarray(groups)
+        codes: Array = jnp.asarray(groups)
         if not total or not jnp.issubdtype(codes.dtype, jnp.integer):
             raise TypeError(
                 "Traced groups must be integer codes, with num_groups given as a Python integer. "

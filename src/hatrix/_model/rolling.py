@@ -1,6 +1,7 @@
 """Least squares over rolling and expanding windows."""
 
 import math
+from typing import Any
 
 from hatrix._execution import ArrayLike, require_memory
 from hatrix._layouts import solve_rolling
@@ -48,5 +49,5 @@ def ols_rolling(
     windows = math.prod(problem.batch) * n
     nbytes = windows * (p + 2) ** 2 * problem.X.dtype.itemsize
     require_memory(nbytes, f"The fits of {windows:,} windows", "Fit fewer series at a time.")
-    options = {"window": min(size, n), "min_rows": least, "min_norm": min_norm}
+    options: dict[str, Any] = {"window": min(size, n), "min_rows": least, "min_norm": min_norm}
     return Fit(State(solve_rolling(*problem.rows, omit=problem.omit, **options)), ginv)

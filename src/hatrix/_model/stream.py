@@ -53,11 +53,11 @@ def ols_stream(
         X, y, weights = zip(
             *((a.X.value, a.y.value, a.weights.value) for a in problems), strict=True
         )
-        weights = [
+        filled = [
             jnp.ones(b.shape[-1], bool) if w is None else w for b, w in zip(y, weights, strict=True)
         ]
         rows = jnp.concatenate(X, -2), jnp.concatenate(y, -1)
-        return ols(*rows, weights=jnp.concatenate(weights, -1), nan_policy=nan_policy, ginv=ginv)
+        return ols(*rows, weights=jnp.concatenate(filled, -1), nan_policy=nan_policy, ginv=ginv)
     fit = partial_fit(chunks, nan_policy=nan_policy, axis=axis).fit(ginv=ginv)
     return jax.tree.map(namespace(arrays).asarray, fit)
 
@@ -105,7 +105,9 @@ def _read(chunk: Any, i: int, nan_policy: str, axis: int) -> Problem:
     if not isinstance(chunk, tuple | list) or len(chunk) not in (2, 3):
         raise TypeError(f"{_FORM}, but chunk {i} is not.")
     try:
-        return read_problem(*chunk[:2], chunk[2] if chunk[2:] else None, None, nan_policy, axis)
+        return read_problem(
+            chunk[0], chunk[1], chunk[2] if chunk[2:] else None, None, nan_policy, axis
+        )
     except (TypeError, ValueError) as error:
         raise type(error)(f"Chunk {i}: {error}") from error
 

@@ -8,6 +8,7 @@ above its diagonal, and A²ⱼⱼ is χ² on n − j degrees of freedom (Bartlet
 
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -71,6 +72,7 @@ def sample_fits(
     """
     is_min_norm(ginv)
     numbers, key = read_reps(reps), Operand(read_seed(seed))
+    sample: Callable
     if isinstance(X, GaussianDesign):
         if weights is not None:
             raise ValueError("weights need a fixed design, but X is a GaussianDesign.")
@@ -169,7 +171,7 @@ def _sample_gaussian(model: tuple[Solution, Any], key: jax.Array, index: jax.Arr
     diagonal, identity = jnp.sqrt(squares[:k]), np.eye(k, dtype=dtype)[..., None]
     A = jnp.where(above[..., None], draws[2 * k + above.cumsum().reshape(k, k)], 0)
 
-    def add_row(B: jax.Array, row: tuple[jax.Array, ...]) -> tuple[jax.Array, None]:
+    def add_row(B: jax.Array, row: Any) -> tuple[jax.Array, None]:
         i, unit, entries, pivot = row  # row i of AB = I, from the last row up
         return B.at[i].set((unit - total(entries[:, None] * B)) / pivot), None
 

@@ -1,0 +1,68 @@
+"""What would make a GPU wrong or slow shows in the program that is lowered for one."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import hatrix as hx
+
+L, TERMS, GROUPS = np.eye(3, dtype=np.float32)[1:], {"a": [1], "b": [2]}, np.arange(150) % 4
+
+
+def attributes(X, y):
+    fit = hx.ols(X, y, weights=y * y, ginv="min_norm")
+    return fit.coef, fit.cov, fit.gram_inverse, fit.pvalue, fit.r2, fit.loglik_reml, fit.conf_int()
+
+
+def inference(X, y):
+    fit = hx.ols(X, y)
+    found = fit.contrast(L), fit.f_test(L), fit.predict(X), hx.anova(fit, TERMS), hx.moderate(fit)
+    return found, hx.compare(fit, fit), hx.adjust_pvalues(fit.pvalue), hx.influence(X, y)
+
+
+def robust(X, y):
+    kinds = {"cov": "HC3"}, {"cov": "HAC", "lags": 2}, {"cov": "cluster", "clusters": GROUPS}
+    tests = hx.breusch_pagan(X, y), hx.durbin_watson(X, y), hx.vif(X, TERMS)
+    return [hx.ols(X, y, **kind).fvalue for kind in kinds], tests
+
+
+def likelihood(X, y):
+    found = [f(X[:, 0], y[:, 0], X, y) for f in (hx.loglik, hx.score, hx.information)]
+    return found, hx.mle(X, y), hx.projection(X).residual(y), hx.projection(X).hat_matrix()
+
+
+def shared(X, y):
+    fits = hx.ols(X[0], y), hx.ols(X[0], y, nan_policy="omit"), hx.gls(X, y, y[0] + y[0][:, None])
+    return [fit.coef for fit in fits], hx.ols_scan(y, y, X[0]), hx.manova(X[0], y, TERMS)
+
+
+def layouts(X, y):
+    fits = hx.ols_groups(X, y, GROUPS), hx.ols_rolling(X, y, 20), hx.ols(jnp.tile(X, 5), y)
+    return [fit.stderr for fit in fits]
+
+
+def resampling(X, y):
+    drawn = hx.bootstrap(X, y, 8, method="wild").draws, hx.sample_fits(X, X[:, 0], 1, 8).coef
+    return drawn, hx.permutation_test(X[0], y, L[0], 8), hx.power(X, X[:, 0], 1, L)
+
+
+@pytest.mark.parametrize(
+    "function", [attributes, inference, robust, likelihood, shared, layouts, resampling]
+)
+def test_no_tf32_no_callback_and_no_loop_over_matrices(function):
+    def summed(X, y):
+        leaves = jax.tree.leaves(function(X, y))
+        return sum(a.sum() for a in leaves if jnp.issubdtype(a.dtype, jnp.floating))
+
+    shapes = [jax.ShapeDtypeStruct(shape, np.float32) for shape in [(4, 150, 3), (4, 150)]]
+    traced = jax.jit(jax.value_and_grad(summed, (0, 1))).trace(*shapes)
+    text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    products = [line for line in text.splitlines() if "stablehlo.dot_general" in line]
+    assert products
+    assert all("precision = [HIGHEST, HIGHEST]" in line for line in products)
+    # Of the library calls, only Cholesky and triangular solves are batched on CUDA.
+    calls = set(re.findall(r"custom_call @(\w+)", text))
+    assert all(re.search("potrf|trsm|threefry", call) for call in calls), calls

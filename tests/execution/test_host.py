@@ -1,0 +1,85 @@
+import _thread
+import io
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import numpy as np
+import pytest
+from oracles import close, realistic
+
+import hatrix as hx
+from hatrix._execution import chunks, for_each, progress
+
+X, Y = realistic(0, (512,), 12, 2)
+
+
+def test_new_sizes_reuse_a_few_compiled_shapes():
+    compiled = []
+
+    def listen(event, *_, **__):
+        compiled.extend([event] * event.endswith("jaxpr_to_mlir_module_duration"))
+
+    def work(size):
+        rows, y = X.reshape(-1, 2)[: 8 * size], Y.ravel()[: 8 * size]
+        hx.ols(X[:size], Y[:size])
+        hx.ols(rows[:size], y[:size])
+        hx.ols_groups(rows, y, np.arange(len(y)) % size)
+        hx.ols_stream([(rows[:size], y[:size]), (rows[size:], y[size:])])
+
+    work(300)
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        for size in range(260, 512, 21):
+            work(size)
+        assert len(compiled) <= 3
+        jax.jit(lambda x: x + 1)(0)
+        assert compiled
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
+
+
+def test_calls_from_several_threads():
+    with ThreadPoolExecutor(6) as pool:
+        found = list(pool.map(lambda k: hx.ols(X, k * Y).coef / k, range(1, 25)))
+    close(found, [(np.linalg.pinv(X) @ Y[..., None])[..., 0]] * 24, 1e-7)
+
+
+def test_ctrl_c_stops_every_thread_after_its_tile():
+    done = []
+
+    def work(item, _):
+        if item == 5:
+            _thread.interrupt_main()
+        time.sleep(0.005)
+        done.append(item)
+
+    with pytest.raises(KeyboardInterrupt):
+        for_each(work, range(10_000), 3)
+    assert len(done) < 1000
+
+
+@pytest.mark.parametrize("terminal", [True, False])
+def test_long_work_draws_a_bar_only_on_a_terminal(monkeypatch, terminal):
+    screen = type("Screen", (io.StringIO,), {"isatty": lambda _: terminal})()
+    monkeypatch.setattr(sys, "stderr", screen)
+    monkeypatch.setattr(progress, "DELAY", -1)
+    hx.ols(X, Y)
+    assert ("models" in screen.getvalue()) == terminal
+
+
+def test_running_out_of_device_memory_names_the_remedy(monkeypatch):
+    def exhaust(*_):
+        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
+
+    monkeypatch.setattr(chunks, "for_each", exhaust)
+    with pytest.raises(MemoryError, match="slices of the batch"):
+        hx.ols(X, Y)
+
+
+def test_what_cannot_be_held_is_refused():
+    with pytest.raises(MemoryError, match="slices of the batch"):
+        hx.ols(X, np.broadcast_to(Y, (10**9, *Y.shape)))
+    with pytest.raises(MemoryError, match="fewer series"):
+        hx.ols_rolling(X, np.broadcast_to(Y, (10**9, *Y.shape)), 5)
