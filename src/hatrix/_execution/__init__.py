@@ -12,9 +12,9 @@ from hatrix._execution.boundary import (
 from hatrix._execution.chunks import aligned_empty
 from hatrix._execution.drivers import evaluate, execute, redo, run
 from hatrix._execution.extras import import_extra
-from hatrix._execution.hardware import cores, on_cpu, require_memory, tile_bytes
+from hatrix._execution.hardware import cores, on_cpu, require_memory, tile_bytes, tile_options
 from hatrix._execution.operands import ABSENT, Operand, broadcast_batches, data
-from hatrix._execution.products import einsum, fused_sums
+from hatrix._execution.products import einsum, fused_sums, once
 from hatrix._execution.progress import progress_bar
 from hatrix._execution.sharding import partitions, vary_like
 from hatrix._execution.threads import for_each
@@ -39,12 +39,14 @@ __all__ = [
     "is_traced",
     "namespace",
     "on_cpu",
+    "once",
     "partitions",
     "progress_bar",
     "redo",
     "require_memory",
     "run",
     "tile_bytes",
+    "tile_options",
     "vary_like",
     "working_dtype",
 ]

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from hatrix._execution.hardware import explain_out_of_memory, host_workers, on_cpu, require_memory
+from hatrix._execution.hardware import explain_out_of_memory, host_workers, on_cpu, require_memory, tile_options
 from hatrix._execution.operands import Operand, pick
 from hatrix._execution.progress import progress_bar
 from hatrix._execution.threads import for_each
@@ -83,7 +83,8 @@ class _Source:
         return buffer
 
 
-@functools.lru_cache(maxsize=1024)
+# A program holds up to 400 of the 65,530 memory maps that Linux allows, past which XLA crashes.
+@functools.lru_cache(maxsize=128)
 def _compile(
     function: Callable, tree: Any, specs: tuple[_Spec, ...], size: int, x64: bool, device: Any
 ) -> Any:
@@ -97,7 +98,7 @@ def _compile(
 
     def build() -> Any:
         with jax.enable_x64(x64):
-            return jax.jit(tile).lower(*shapes).compile()
+            return jax.jit(tile).lower(*shapes).compile(tile_options(size))
 
     # A fresh thread knows nothing of the caller's mesh or transformations.
     with ThreadPoolExecutor(1) as thread:

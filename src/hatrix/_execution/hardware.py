@@ -28,6 +28,14 @@ def tile_bytes() -> int:
     return 8 << 20 if on_cpu() else 256 << 20
 
 
+def tile_options(models: int) -> dict[str, Any]:
+    """Compiler options for a tile that has a thread of its own.
+
+    XLA would split each small loop over the cores, and the hand-over took a third of the time.
+    """
+    return {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"} if models > 1 else {}
+
+
 def require_memory(nbytes: int, what: str, remedy: str, *, on_device: bool = False) -> None:
     """Refuse, before any work starts, something that cannot be held."""
     if on_device and not on_cpu():

@@ -1,4 +1,4 @@
-"""The two ways to sum products: a matrix product, and one fused loop."""
+"""What XLA is to compute together, and what apart."""
 
 from collections.abc import Sequence
 
@@ -11,6 +11,17 @@ from jax import lax
 def einsum(subscripts: str, *operands: jax.Array) -> jax.Array:
     """`jnp.einsum` at full precision. By default a GPU rounds float32 factors to 10 bits."""
     return jnp.einsum(subscripts, *operands, precision="highest")
+
+
+def once(values: jax.Array) -> jax.Array:
+    """The same values, computed once and not again for each element that uses them.
+
+    XLA copies any chain of cheap operations into all its consumers, but stops at a division. JAX
+    0.10 removes `optimization_barrier` before that is decided. Integers must be below 2**24.
+    """
+    if jnp.issubdtype(values.dtype, jnp.floating):
+        return values / jnp.where(jnp.isnan(values), 2, 1).astype(values.dtype)
+    return once(values.astype(jnp.float32)).astype(values.dtype)
 
 
 def fused_sums(terms: Sequence[jax.Array], axis: int = -1) -> list[jax.Array]:

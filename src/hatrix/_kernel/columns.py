@@ -7,22 +7,19 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from hatrix._execution import einsum
+from hatrix._execution import einsum, once
 
 UNROLLED = 11
 """Up to this many columns, loops over columns are written out; past it a matrix product wins."""
 
 
 def fold(operation: Any, values: jax.Array, axis: int = 0) -> jax.Array:
-    """Reduce a column axis. Written out, a short one fuses with the arithmetic that feeds it.
-
-    The barrier stops XLA from computing the result again for each element that uses it.
-    """
+    """Reduce a column axis. Written out, a short one fuses with the arithmetic that feeds it."""
     axis %= values.ndim
     if values.shape[axis] > UNROLLED:
         return operation.reduce(values, axis)
     parts = (lax.index_in_dim(values, i, axis, keepdims=False) for i in range(values.shape[axis]))
-    return lax.optimization_barrier(functools.reduce(operation, parts))
+    return once(functools.reduce(operation, parts))
 
 
 def total(values: jax.Array, axis: int = 0) -> jax.Array:

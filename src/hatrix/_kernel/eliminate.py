@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from hatrix._execution import once
 from hatrix._kernel.columns import diagonal, total
 from hatrix._kernel.limits import pivot_noise
 
@@ -39,7 +40,7 @@ def eliminate(
     def step(j: jax.Array, state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         table, skipped = state
         row = lax.dynamic_index_in_dim(table, j, keepdims=False, allow_negative_indices=False)
-        row = lax.optimization_barrier(row)  # lets XLA update the table in place
+        row = once(row)  # lets XLA update the table in place
         pivot = lax.dynamic_index_in_dim(row, j, keepdims=False, allow_negative_indices=False)
         cancelled = total(jnp.where(index < j, row * row, index == j) * squares, 0)
         usable = pivot > pivot_noise(gram.dtype) * cancelled

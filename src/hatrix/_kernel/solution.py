@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from hatrix._execution import Array
+from hatrix._execution import Array, once
 from hatrix._kernel.columns import total
 
 
@@ -111,6 +111,7 @@ def finish(solution: Solution) -> Solution:
 
 def fail(solution: Solution, failures: jax.Array) -> Solution:
     """Blank the models whose `failures (b,)` are not 0."""
+    failures = once(failures)
     good = failures == 0
 
     def unless_failed(values: jax.Array, blank: Array) -> jax.Array:

@@ -15,7 +15,7 @@ import numpy as np
 from jax import lax
 from jax.extend.random import threefry2x32_p
 
-from hatrix._execution import Array, require_memory
+from hatrix._execution import Array, once, require_memory
 from hatrix._model.arguments import count
 
 _OWN = np.uint32(1 << 31)  # counters from here on are out of the reach of `split` and `fold_in`
@@ -84,10 +84,10 @@ def _quarter_sine(x: jax.Array) -> jax.Array:
 def _normal_pair(first: jax.Array, second: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Box and Muller's transform, with an angle on half the circle and a radius of either sign."""
     radius = jnp.sqrt(jnp.abs(2 * jnp.log(_uniform(first))))
-    radius = lax.optimization_barrier(jnp.where(first & 1 == 1, radius, -radius))
+    radius = once(jnp.where(first & 1 == 1, radius, -radius))
     angle = lax.bitcast_convert_type(second, jnp.int32).astype(jnp.float32) * 2.0**-31
     pair = radius * _quarter_sine(angle), radius * _quarter_sine(1 - jnp.abs(angle))
-    return lax.optimization_barrier(pair)
+    return once(pair[0]), once(pair[1])
 
 
 def normal(key: jax.Array, shape: int | Sequence[int] = (), dtype: Any = float) -> jax.Array:
@@ -107,7 +107,7 @@ def normal(key: jax.Array, shape: int | Sequence[int] = (), dtype: Any = float) 
     if size > 1 << 32:
         raise ValueError(f"A key gives 2**32 draws, but shape is {shape}. Split the key.")
     pair = _normal_pair(*words(read_seed(key, "key"), 0, lax.iota(jnp.uint32, -(-size // 2))))
-    flat = lax.optimization_barrier(jnp.concatenate(pair))
+    flat = once(jnp.concatenate(pair))
     return flat[:size].reshape(sizes).astype(jax.dtypes.canonicalize_dtype(dtype))
 
 
@@ -115,7 +115,7 @@ def normals(seed: jax.Array, index: jax.Array, number: int) -> jax.Array:
     """`(number, b)` float32 standard normals, for the replicates `index (b,)`."""
     slots = np.arange(-(-number // 2))[:, None]
     pair = _normal_pair(*words(seed, slots, index))
-    return lax.optimization_barrier(jnp.concatenate(pair))[:number]
+    return once(jnp.concatenate(pair))[:number]
 
 
 def chi_squares(seed: jax.Array, index: jax.Array, df: jax.Array) -> jax.Array:

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from hatrix._execution import tile_bytes
+from hatrix._execution import once, tile_bytes, tile_options
 
 _LARGEST_TILE = 1 << 16
 
@@ -83,7 +83,7 @@ def _compile(code: _Code, size: int, device: Any) -> Callable:
         return jax.vmap(lambda index: code(constants, seed, index, numbers))(indices)
 
     # XLA stops at 256 bits by default. With AVX-512, full width took a quarter off a study.
-    options = {"xla_cpu_prefer_vector_width": 512} if device.platform == "cpu" else None
+    options = tile_options(size) | {"xla_cpu_prefer_vector_width": 512}
     where = jax.sharding.make_single_device_sharding(device)
     return jax.jit(tile, in_shardings=where, out_shardings=where, compiler_options=options)
 
@@ -103,7 +103,7 @@ def _with_flat_draws(jaxpr: Any) -> Any:
 
         def flat(key: jax.Array) -> jax.Array:
             draws = jax.random.normal(key, (result.size,), result.dtype)
-            return jax.lax.optimization_barrier(draws).reshape(result.shape)
+            return once(draws).reshape(result.shape)
 
         if key.shape or not jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
             return step
