@@ -25,7 +25,9 @@ def nist():
 
 
 def random_designs(models=40):
-    print("\n| Condition number | hatrix | `np.linalg.lstsq` | Normal equations |\n|--:|--:|--:|--:|")
+    print(
+        "\n| Condition number | hatrix | `np.linalg.lstsq` | Normal equations |\n|--:|--:|--:|--:|"
+    )
     rng = np.random.default_rng(0)
     for power in (1, 3, 5, 7, 9):
         X = np.stack([oracles.conditioned(rng, 40, 6, 10.0**power) for _ in range(models)])

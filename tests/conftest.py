@@ -1,6 +1,7 @@
 import os
 
 import jax
+import pytest
 
 # Four CPU devices to shard over. They cost nothing where a test does not use them.
 jax.config.update("jax_num_cpu_devices", 4)
@@ -12,3 +13,10 @@ def pytest_configure(config):
     """Most of the suite's time is compilation, so workers and later runs share the results."""
     jax.config.update("jax_compilation_cache_dir", str(config.rootpath / ".jax_cache"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def forget_programs():
+    """XLA crashes once its compiled programs hold all the memory maps that Linux allows."""
+    yield
+    jax.clear_caches()

@@ -1,8 +1,9 @@
 """The tile loop for arrays in host memory.
 
-Copying a whole array into JAX costs more than fitting it. So each thread copies one tile at a time
-into a small buffer of its own, which JAX reads in place. That copy also casts, broadcasts and
-pages in memory maps, and only the tile's shape is ever compiled.
+Copying a whole array into JAX costs more than fitting it, and JAX reads host memory in place only
+from an aligned address. So each thread hands over one tile at a time: as a view that starts a few
+elements early or, to cast or broadcast it, as a copy in a small buffer of its own. Only the tile's
+shape is ever compiled.
 """
 
 import functools
@@ -13,14 +14,22 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax import lax
 
-from hatrix._execution.hardware import explain_out_of_memory, host_workers, on_cpu, require_memory, tile_options
+from hatrix._execution.hardware import (
+    explain_out_of_memory,
+    host_workers,
+    on_cpu,
+    require_memory,
+    tile_options,
+)
 from hatrix._execution.operands import Operand, pick
 from hatrix._execution.progress import progress_bar
 from hatrix._execution.threads import for_each
 from hatrix._execution.tiles import call_tile
 
 ALIGNMENT = 64  # bytes; JAX reads host memory without a copy only at this alignment
+IN_PLACE = 1 << 16  # elements in a tile, from which on it pays to avoid its copy
 
 
 def aligned_empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
@@ -38,6 +47,24 @@ class _Spec(NamedTuple):
     shape: tuple[int, ...]
     dtype: np.dtype
     order: tuple[int, ...]
+    spare: int = 0
+    """With these extra elements, the argument is a flat array and the tile's offset in it."""
+
+    def abstract(self, where: Any) -> Any:
+        if not self.spare:
+            return jax.ShapeDtypeStruct(self.shape, self.dtype, sharding=where)
+        flat = jax.ShapeDtypeStruct(
+            (math.prod(self.shape) + self.spare,), self.dtype, sharding=where
+        )
+        return flat, jax.ShapeDtypeStruct((), np.int32, sharding=where)
+
+    def upright(self, argument: Any) -> jax.Array:
+        if not self.spare:
+            return argument.transpose(np.argsort(self.order))
+        flat, offset = argument
+        size = math.prod(self.shape)
+        tile = lax.dynamic_slice_in_dim(flat, offset, size, allow_negative_indices=False)
+        return tile.reshape(self.shape)
 
 
 class _Source:
@@ -59,10 +86,25 @@ class _Source:
                 order = tuple(sorted(order, key=lambda axis: -abs(array.strides[axis])))
         shape = (1 if self.shared else size, *core)
         dtype = np.dtype(operand.dtype or array.dtype)
-        self.spec = _Spec(tuple(shape[axis] for axis in order), dtype, order)
+        in_place = operand.dtype is not None and dtype == array.dtype and array.flags.c_contiguous
+        in_place &= self.flat and not self.shared and IN_PLACE <= math.prod(shape) < 1 << 30
+        spare = ALIGNMENT // dtype.itemsize if in_place else 0
+        self.spec = _Spec(tuple(shape[axis] for axis in order), dtype, order, spare)
 
-    def read(self, models: slice | np.ndarray, buffers: dict[int, np.ndarray]) -> np.ndarray:
-        shape, dtype, order = self.spec
+    def read(self, models: slice | np.ndarray, buffers: dict[int, np.ndarray]) -> Any:
+        if not self.spec.spare:
+            return self._tile(models, buffers)
+        length = math.prod(self.spec.shape) + self.spec.spare
+        if isinstance(models, slice):
+            flat, first = self.array.reshape(-1), models.start * self.array[0].size
+            offset = (flat.ctypes.data // flat.itemsize + first) % self.spec.spare
+            if 0 <= first - offset <= flat.size - length:
+                return flat[first - offset :][:length], np.int32(offset)
+        self._tile(models, buffers)
+        return buffers[id(self)], np.int32(0)
+
+    def _tile(self, models: slice | np.ndarray, buffers: dict[int, np.ndarray]) -> np.ndarray:
+        shape, dtype, order, spare = self.spec
         if self.shared or self.flat:
             part = self.array if self.shared else self.array[models]
         else:
@@ -70,11 +112,11 @@ class _Source:
             part = pick(self.array, index, self.batch, np)
         part = part.transpose(order)
         usable = part.shape == shape and part.dtype == dtype and part.flags.c_contiguous
-        if usable and (part.nbytes < 1 << 16 or part.ctypes.data % ALIGNMENT == 0):
+        if usable and not spare and (part.nbytes < 1 << 16 or part.ctypes.data % ALIGNMENT == 0):
             return part
         if id(self) not in buffers:
-            buffers[id(self)] = aligned_empty(shape, dtype)
-        buffer = buffers[id(self)]
+            buffers[id(self)] = aligned_empty((math.prod(shape) + spare,), dtype)
+        buffer = buffers[id(self)][: math.prod(shape)].reshape(shape)
         before = (slice(None),) * order.index(0)
         filled = part.shape[len(before)]
         buffer[(*before, slice(filled))] = part
@@ -83,22 +125,30 @@ class _Source:
         return buffer
 
 
+class _Program(NamedTuple):
+    call: Callable
+    shapes: list[Any]
+    tree: Any
+
+
 # A program holds up to 400 of the 65,530 memory maps that Linux allows, past which XLA crashes.
 @functools.lru_cache(maxsize=128)
 def _compile(
     function: Callable, tree: Any, specs: tuple[_Spec, ...], size: int, x64: bool, device: Any
-) -> Any:
-    def tile(*leaves: jax.Array) -> Any:
-        pairs = zip(leaves, specs, strict=True)
-        upright = [leaf.transpose(np.argsort(spec.order)) for leaf, spec in pairs]
-        return call_tile(function, lambda: jax.tree.unflatten(tree, upright), size)
+) -> _Program:
+    def tile(*arguments: Any) -> Any:
+        def read() -> Any:
+            return jax.tree.unflatten(tree, map(_Spec.upright, specs, arguments))
+
+        return call_tile(function, read, size)
 
     where = jax.sharding.make_single_device_sharding(device)
-    shapes = [jax.ShapeDtypeStruct(spec.shape, spec.dtype, sharding=where) for spec in specs]
+    shapes = [spec.abstract(where) for spec in specs]
 
-    def build() -> Any:
+    def build() -> _Program:
         with jax.enable_x64(x64):
-            return jax.jit(tile).lower(*shapes).compile(tile_options(size))
+            compiled = jax.jit(tile).lower(*shapes).compile(tile_options(size))
+        return _Program(compiled, *jax.tree.flatten(compiled.out_info))
 
     # A fresh thread knows nothing of the caller's mesh or transformations.
     with ThreadPoolExecutor(1) as thread:
@@ -132,7 +182,7 @@ def map_chunks(
     devices = host_workers(len(starts))
     compiled = [_compile(function, tree, specs, size, x64, device) for device in devices]
 
-    shapes, out_tree = jax.tree.flatten(compiled[0].out_info)
+    _, shapes, out_tree = compiled[0]
     if results is None:
         nbytes = count * sum(math.prod(a.shape[1:]) * a.dtype.itemsize for a in shapes)
         require_memory(nbytes, f"The results for {count:,} models", "Work on slices of the batch.")
@@ -153,7 +203,7 @@ def map_chunks(
             for i, source in enumerate(sources)
         ]
         with jax.enable_x64(x64):
-            parts = jax.tree.leaves(compiled[worker](*tile))
+            parts = jax.tree.leaves(compiled[worker].call(*tile))
         for output, part in zip(outputs, parts, strict=True):
             output[models] = np.asarray(part)[: stop - start]
         advance(stop - start)

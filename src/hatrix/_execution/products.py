@@ -1,6 +1,8 @@
 """What XLA is to compute together, and what apart."""
 
+import functools
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -24,6 +26,7 @@ def once(values: jax.Array) -> jax.Array:
     return once(values.astype(jnp.float32)).astype(values.dtype)
 
 
+@functools.partial(jax.custom_jvp, nondiff_argnums=[1])
 def fused_sums(terms: Sequence[jax.Array], axis: int = -1) -> list[jax.Array]:
     """The sum of each term, in one loop that reads their common inputs once and stores no term."""
     terms = list(jnp.broadcast_arrays(*terms))
@@ -34,3 +37,8 @@ def fused_sums(terms: Sequence[jax.Array], axis: int = -1) -> list[jax.Array]:
         lambda left, right: [a + b for a, b in zip(left, right, strict=True)],
         [axis % terms[0].ndim],
     )
+
+
+@fused_sums.defjvp
+def _(axis: int, primals: Any, tangents: Any) -> tuple[list[jax.Array], list[jax.Array]]:
+    return fused_sums(*primals, axis), [t.sum(axis) for t in jnp.broadcast_arrays(*tangents[0])]

@@ -6,7 +6,7 @@ that the p×p algebra vectorises across models. A `Solution` leaves with the mod
 
 from hatrix._kernel.basis import Basis, fitted_rows, make_basis, solve_on_basis
 from hatrix._kernel.careful import solve_carefully
-from hatrix._kernel.columns import column_products, every, row_products, total
+from hatrix._kernel.columns import FUSED, column_products, every, row_products, total, weighted_sums
 from hatrix._kernel.derivative import Perturbation, dense_perturbation, solution_tangent
 from hatrix._kernel.exact import power_of_two
 from hatrix._kernel.limits import epsilon, error_tolerance, is_double, rank_tolerance
@@ -20,6 +20,7 @@ from hatrix._kernel.summary import Summary, merge, solve_summary, summarize
 
 __all__ = [
     "FAILED",
+    "FUSED",
     "Basis",
     "Block",
     "DenseRows",
@@ -59,4 +60,5 @@ __all__ = [
     "summarize",
     "total",
     "triangular_factor",
+    "weighted_sums",
 ]

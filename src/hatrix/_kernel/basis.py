@@ -1,5 +1,6 @@
 """A design's orthonormal basis, through which many responses are solved with one matrix product."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -7,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from hatrix._execution import einsum, fused_sums
-from hatrix._kernel.columns import column_products, diagonal, row_products
+from hatrix._kernel.columns import FUSED, column_products, diagonal, row_products
 from hatrix._kernel.design import Design
 from hatrix._kernel.eliminate import eliminate
 from hatrix._kernel.exact import accurate_product, accurate_residual
@@ -38,21 +39,22 @@ def _orthonormalize(block: Block, inverse: jax.Array) -> tuple[jax.Array, jax.Ar
     return einsum("bmj,ijb->bmi", rough, mend), einsum("bkj,ijb->bki", inverse, mend)
 
 
-def fitted_rows(block: Block, solution: Solution) -> tuple[jax.Array, jax.Array]:
-    """Q = XT `(b, m, p)`, and the residuals over `scale` `(b, m)`. Both are differentiable.
+def fitted_rows(block: Block, solution: Solution, use: Callable = lambda Q, e: (Q, e)) -> Any:
+    """`use(Q, e)`, for Q = XT `(b, m, p)` and the residuals over `scale` `(b, m)`.
 
     Aliased columns and unused rows are 0, and failed models are finite. Where large means or
-    collinearity would cancel in the plain products, the values come from accurate ones.
+    collinearity would cancel in the plain products, the values come from accurate ones. Both are
+    differentiable, and neither is stored if `use` only sums them.
     """
-    X, y = (jnp.where(jnp.isfinite(a), a, 0) for a in (block.X, block.y))
-    block = Block(block.kept(X), block.kept(y) / solution.scale[:, None], block.weights)
     inverse, coef = solution.live_inverse, solution.finite_coef / solution.scale[:, None]
-    Q = einsum("bmk,bkj->bmj", block.X, inverse)
-    residuals = block.y - row_products(block.X, coef)
+
+    def usable() -> Block:
+        X, y = (block.kept(jnp.where(jnp.isfinite(a), a, 0)) for a in (block.X, block.y))
+        return Block(X, y * (1 / solution.scale[:, None]), block.weights)
 
     # A mean is in every row, and collinearity shows in nearly every one: two rows tell.
-    ends = jnp.abs(block.first_row()[0].T) + jnp.abs(block.X[:, -1])
-    ends *= jnp.sqrt(totals(block).weight)[:, None] * (1e-4 if is_double(X.dtype) else 1e-2)
+    ends = jnp.abs(usable().first_row()[0].T) + jnp.abs(usable().X[:, -1])
+    ends *= jnp.sqrt(totals(block).weight)[:, None] * (1e-4 if is_double(ends.dtype) else 1e-2)
     rough = jnp.any(jnp.sum(ends[..., None] * jnp.abs(inverse), 1) > 1, -1)
     loose = rough | (jnp.sum(ends * jnp.abs(coef), -1) > jnp.sqrt(solution.rss))
 
@@ -63,12 +65,23 @@ def fitted_rows(block: Block, solution: Solution) -> tuple[jax.Array, jax.Array]
         e -= row_products(better, column_products(better, block.weighted(e)))
         return better - Q, jnp.where(loose[:, None] & jnp.isfinite(e), e - plain, 0)
 
-    def none(*held: Any) -> tuple:
-        return jnp.zeros_like(held[-2]), jnp.zeros_like(held[-1])
+    def compute(correct: bool) -> Any:
+        rows = usable()
+        Q, e = _times_triangle(rows.X, inverse), rows.y - row_products(rows.X, coef)
+        if correct:
+            dQ, de = corrections(*lax.stop_gradient((rows, inverse, coef, Q, e)))
+            Q, e = Q + dQ, e + de
+        return use(Q, jnp.where(solution.rss[:, None] > 0, e, _zeroed(e)))
 
-    held = lax.stop_gradient((block, inverse, coef, Q, residuals))
-    dQ, de = lax.cond(loose.any(), corrections, none, *held)
-    return Q + dQ, jnp.where(solution.rss[:, None] > 0, residuals + de, _zeroed(residuals))
+    return lax.cond(loose.any(), lambda: compute(True), lambda: compute(False))
+
+
+def _times_triangle(X: jax.Array, T: jax.Array) -> jax.Array:
+    p = X.shape[-1]
+    if p > FUSED:
+        return einsum("bmk,bkj->bmj", X, T)
+    X = jnp.broadcast_to(X, (*jnp.broadcast_shapes(X.shape[:1], T.shape[:1]), *X.shape[1:]))
+    return jnp.stack([row_products(X[..., : j + 1], T[:, : j + 1, j]) for j in range(p)], -1)
 
 
 def _zeroed(values: jax.Array) -> jax.Array:
@@ -114,9 +127,9 @@ def make_basis(block: Block, solution: Solution) -> Basis:
     return Basis(design, block.weighted(readers), bound)
 
 
-def solve_on_basis(block: Block, basis: Basis) -> tuple[Solution, jax.Array]:
+def solve_on_basis(read: Callable[[], Block], basis: Basis) -> tuple[Solution, jax.Array]:
     """Like `solve_quickly`, for a block with one design and one set of weights."""
-    design = jax.tree.map(lambda leaf: jnp.moveaxis(leaf, 0, -1), basis.design)
+    block, design = read(), jax.tree.map(lambda leaf: jnp.moveaxis(leaf, 0, -1), basis.design)
 
     def project(values: jax.Array, origin: jax.Array | float) -> Projected:
         values = block.kept(values)
@@ -128,7 +141,7 @@ def solve_on_basis(block: Block, basis: Basis) -> tuple[Solution, jax.Array]:
         return Projected(effects, leak, origin + shift, square - found[-1] * shift, square)
 
     def project_residual(coef: jax.Array) -> Projected:
-        return project(accurate_residual(block.kept(block.X), block.y, coef.T, basis.bound), 0.0)
+        return project(accurate_residual(block.kept(block.X), read().y, coef.T, basis.bound), 0.0)
 
     origin = block.first_row()[1]
     response = project(block.y - origin[:, None], origin)

@@ -18,7 +18,7 @@ import jax
 import jax.numpy as jnp
 
 from hatrix._execution import Array, einsum
-from hatrix._kernel.columns import column_products, row_products
+from hatrix._kernel.columns import column_products, is_narrow, row_products
 from hatrix._kernel.rows import Block
 from hatrix._kernel.solution import Solution
 from hatrix._kernel.subspace import null_basis
@@ -73,7 +73,7 @@ def dense_perturbation(
     y = y / scale
     dy = jnp.zeros_like(y) if dy is None else dy / scale
     e = y - row_products(X, coef)
-    moved = weighted(dy if dX is None else dy - row_products(dX, coef))
+    moved = weighted(dy if dX is None else dy - _moved_means(dX, coef))
 
     weight = add_up(weighted(jnp.ones_like(y)))
     share = jnp.where(solution.centered, 1 / jnp.where(weight > 0, weight, 1), 0)
@@ -85,18 +85,16 @@ def dense_perturbation(
         squared, total_squared = squared + dw * e * e, total_squared + dw * v * v
         log_weight = add_up(dw / jnp.where(w > 0, w, 1))
     pushed -= weighted(spread(add_up(pushed) * share)[..., None] * jnp.ones_like(y))
-    cross = column_products(X, pushed)
+    cross = _moved_sums(X, pushed)
     if dX is not None:
-        tilt, cross = (
-            total(column_products(dX, weighted(e))),
-            cross + column_products(dX, weighted(v)),
-        )
+        tilt = total(_tilted(dX, weighted(e)))
+        cross += _tilted(dX, weighted(v))
     if dX is not None or dw is not None:
         parts = [] if dX is None else [dX if w is None else w[..., None] * dX]
         parts += [] if dw is None else [dw[..., None] / 2 * X]
-        half_gram = total(einsum("...mi,...mj->...ij", X, sum(parts[1:], parts[0])))
+        half_gram = total(_moved_gram(X, sum(parts[1:], parts[0])))
     return Perturbation(
-        total(column_products(X, moved)),
+        total(_moved_sums(X, moved)),
         tilt,
         add_up(squared),
         add_up(total_squared),
@@ -104,6 +102,40 @@ def dense_perturbation(
         half_gram,
         log_weight,
     )
+
+
+# With few columns, each product below is written so that its transpose is elementwise. Reverse mode
+# then writes the gradient of X in one loop, and stores nothing else of that size.
+
+
+def _times(change: jax.Array, factor: jax.Array) -> jax.Array:
+    return change * jnp.broadcast_to(factor, change.shape)
+
+
+def _moved_means(dX: jax.Array, coef: jax.Array) -> jax.Array:
+    """dX·coef."""
+    narrow = is_narrow(dX, coef)
+    return _times(dX, coef[..., None, :]).sum(-1) if narrow else row_products(dX, coef)
+
+
+def _tilted(dX: jax.Array, values: jax.Array) -> jax.Array:
+    """dXᵀ·values."""
+    narrow = is_narrow(dX, values)
+    return _times(dX, values[..., None]).sum(-2) if narrow else column_products(dX, values)
+
+
+def _moved_sums(X: jax.Array, change: jax.Array) -> jax.Array:
+    """Xᵀ·change."""
+    if not is_narrow(X, change):
+        return column_products(X, change)
+    return jnp.stack([(column * change).sum(-1) for column in jnp.unstack(X, axis=-1)], -1)
+
+
+def _moved_gram(X: jax.Array, change: jax.Array) -> jax.Array:
+    """Xᵀ·change, for a change of X's shape."""
+    if not is_narrow(X, change[..., 0]):
+        return einsum("...mi,...mj->...ij", X, change)
+    return jnp.stack([_tilted(change, column) for column in jnp.unstack(X, axis=-1)], -2)
 
 
 def solution_tangent(solution: Solution, change: Perturbation, min_norm: bool) -> Solution:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from hatrix._execution import einsum, fused_sums
-from hatrix._kernel.columns import UNROLLED
+from hatrix._kernel.columns import UNROLLED, symmetric
 from hatrix._kernel.rows import Block
 
 PAIR_BYTES = 64 << 20  # the most that the products of pairs of shared columns may take
@@ -83,14 +83,6 @@ def _columns(block: Block, origin: jax.Array) -> list[jax.Array]:
     return [block.kept(block.X[..., j] - origin[j][:, None]) for j in range(len(origin))]
 
 
-def _symmetric(entries: jax.Array, pairs: list[tuple[int, int]]) -> jax.Array:
-    """The matrix whose entries (i, j) and (j, i) are listed once."""
-    rows, columns = np.transpose(pairs)
-    index = np.empty((rows.max() + 1,) * 2, np.int32)
-    index[rows, columns] = index[columns, rows] = np.arange(len(pairs))
-    return entries[index]
-
-
 def _by_loops(block: Block, x_origin: jax.Array, y_origin: jax.Array) -> tuple[jax.Array, ...]:
     """Few columns: fused loops over the rows, 2 to 3 times faster than small matrix products."""
     columns = [*_columns(block, x_origin), block.kept(block.y - y_origin[:, None])]
@@ -107,7 +99,7 @@ def _by_loops(block: Block, x_origin: jax.Array, y_origin: jax.Array) -> tuple[j
             pairs += these
             products += found[: len(these)]
             sums += found[len(these) :]
-    return jnp.stack(sums), _symmetric(jnp.stack(products), pairs)
+    return jnp.stack(sums), symmetric(jnp.stack(products), pairs)
 
 
 def _by_matrix_product(
@@ -137,4 +129,4 @@ def _by_pairs(block: Block, x_origin: jax.Array, y_origin: jax.Array) -> tuple[j
     square = jnp.where(found[-1] == 0, y.square, jnp.nan)
     entries = jnp.concatenate([found[: len(pairs)], y.cross, square[None]])
     sums = jnp.concatenate([found[len(pairs) : -1], jnp.broadcast_to(y.sum, square.shape)[None]])
-    return sums, _symmetric(entries, pairs + [(p, j) for j in range(p + 1)])
+    return sums, symmetric(entries, pairs + [(p, j) for j in range(p + 1)])

@@ -65,7 +65,7 @@ def _solve(
     X, weights = X.aligned(len(batch)), weights.aligned(len(batch))
     design, rows = _solve(X, ABSENT, weights, ABSENT, omit=False), (X, y, weights, offset)
     basis = Operand(run(_basis, X, weights, Operand(design, len(batch))), len(batch))
-    solved, trusted = run(_on_basis, *rows, basis, scratch=4 * p * itemsize)
+    solved, trusted = run(_on_basis, *rows, basis, lazy=True, scratch=(n + 4 * p) * itemsize)
     solved = redo(_careful_response, solved, trusted, *rows, scratch=careful_scratch)
     return solved._replace(**{name: getattr(design, name) for name in _DESIGN_FIELDS})
 
@@ -124,8 +124,8 @@ def _per_response(solution: Solution) -> Solution:
     return solution._replace(**dict.fromkeys(_DESIGN_FIELDS))
 
 
-def _on_basis(X: Any, y: Any, weights: Any, offset: Any, basis: Basis) -> tuple[Solution, Any]:
-    solution, trusted = solve_on_basis(read_block(X, y, weights, offset), basis)
+def _on_basis(read: Callable) -> tuple[Solution, jax.Array]:
+    solution, trusted = solve_on_basis(lambda: read_block(*read()[:4]), read()[4])
     return _per_response(solution), trusted
 
 

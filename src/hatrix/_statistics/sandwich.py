@@ -12,15 +12,16 @@ from jax import lax
 
 from hatrix._execution import einsum
 from hatrix._kernel import (
+    FUSED,
     Block,
     Solution,
     Status,
-    column_products,
     fitted_rows,
     flag,
     is_double,
     read_block,
     total,
+    weighted_sums,
 )
 from hatrix._statistics.numerics import positive
 from hatrix._statistics.state import Sandwich, State
@@ -28,18 +29,26 @@ from hatrix._statistics.state import Sandwich, State
 KINDS = ("classical", "HC0", "HC1", "HC2", "HC3", "cluster", "HAC")
 
 
-def fitted_block(solution: Solution, *rows: Any, omit: bool) -> tuple[Block, jax.Array, jax.Array]:
-    """The rows, with weight 0 for any that is invalid, and their Q and residuals."""
+def _valid_block(*rows: Any, omit: bool) -> Block:
     block = read_block(*rows, omit=omit)
     weights = block.weights
-    if weights is not None and weights.dtype != bool:
-        block = block._replace(weights=jnp.where(jnp.isfinite(weights) & (weights > 0), weights, 0))
-    return block, *fitted_rows(block, solution)
+    if weights is None or weights.dtype == bool:
+        return block
+    return block._replace(weights=jnp.where(jnp.isfinite(weights) & (weights > 0), weights, 0))
+
+
+def fitted_block(solution: Solution, *rows: Any, omit: bool) -> tuple[Block, jax.Array, jax.Array]:
+    """The rows, with weight 0 for any that is invalid, and their Q and residuals."""
+    block = _valid_block(*rows, omit=omit)
+    Q, residuals = fitted_rows(block, solution)
+    return block, Q, residuals
 
 
 def leverages(block: Block, Q: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Each row's leverage, and whether it is 1, so that the row's residual says nothing."""
-    leverage = block.weighted(total(Q * Q, -1))
+    narrow = Q.shape[-1] <= FUSED
+    squares: Any = sum(q * q for q in jnp.unstack(Q, axis=-1)) if narrow else total(Q * Q, -1)
+    leverage = block.weighted(squares)
     return leverage, leverage > 1 - (1e-10 if is_double(Q.dtype) else 1e-4)
 
 
@@ -47,36 +56,33 @@ def sandwich(
     solution: Solution, clusters: Any, *rows: Any, omit: bool, kind: str, lags: int | None
 ) -> tuple[Sandwich, jax.Array]:
     """The covariance of the `rows` (X, y, weights, offset), and the model's new status."""
-    block, Q, residuals = fitted_block(solution, *rows, omit=omit)
-    dtype, df = Q.dtype, positive(State(solution).df)
-    nobs, pulls = solution.nobs.astype(dtype), block.weighted(residuals)
-    blind = jnp.zeros((1, Q.shape[-1], Q.shape[-1]), dtype)
-    if kind == "cluster":
-        meat, count = _clustered(block, pulls[..., None] * Q, clusters)
-        meat *= (count.astype(dtype) / positive(count - 1) * (nobs - 1) / df)[:, None, None]
-        blind = (count < 2)[:, None, None] * jnp.eye(Q.shape[-1], dtype=dtype)
-    elif kind == "HAC":
-        meat = _newey_west(block, pulls[..., None] * Q, min(lags or 0, Q.shape[1]), lags or 0)
-    else:
-        squares = pulls * pulls
-        if kind == "HC1":
-            squares *= (nobs / df)[:, None]
-        elif kind != "HC0":
+    block, p = _valid_block(*rows, omit=omit), solution.coef.shape[-1]
+    dtype, df = block.X.dtype, positive(State(solution).df)
+    nobs, nowhere = solution.nobs.astype(dtype), jnp.zeros((1, p, p), dtype)
+
+    def covariance(Q: jax.Array, residuals: jax.Array) -> Sandwich:
+        pulls, ones, blind = block.weighted(residuals), block.weighted(block.ones()), nowhere
+        if kind == "cluster":
+            (constant,) = weighted_sums(Q, ones)
+            meat, count = _clustered(block, pulls[..., None] * Q, clusters)
+            meat *= (count.astype(dtype) / positive(count - 1) * (nobs - 1) / df)[:, None, None]
+            blind = (count < 2)[:, None, None] * jnp.eye(p, dtype=dtype)
+        elif kind == "HAC":
+            (constant,) = weighted_sums(Q, ones)
+            meat = _newey_west(block, pulls[..., None] * Q, min(lags or 0, Q.shape[1]), lags or 0)
+        elif kind in ("HC0", "HC1"):
+            constant, meat = weighted_sums(Q, ones, pulls * pulls)
+            meat *= (nobs / df)[:, None, None] if kind == "HC1" else 1
+        else:
             leverage, pinned = leverages(block, Q)
             left = jnp.where(pinned, 1, 1 - leverage)
-            squares = jnp.where(pinned, 0, squares / (left if kind == "HC2" else left * left))
-            held = lax.stop_gradient((Q, block.weighted(pinned.astype(dtype))))
-            blind = lax.cond(
-                pinned.any(), _outer, lambda Q, _: 0 * _outer(Q[:, :1], _[:, :1]), *held
-            )
-        meat = _outer(Q, squares)
-    undefined = jnp.any(blind != 0, (1, 2)) & ~solution.failed
-    status = solution.status | flag(undefined, Status.COVARIANCE_UNDEFINED)
-    return Sandwich(meat, blind, column_products(Q, block.weighted(block.ones()))), status
+            squares = jnp.where(pinned, 0, pulls * pulls / (left if kind == "HC2" else left * left))
+            constant, meat, blind = weighted_sums(Q, ones, squares, jnp.where(pinned, ones, 0))
+        return Sandwich(meat, lax.stop_gradient(blind), constant)
 
-
-def _outer(Q: jax.Array, factors: jax.Array) -> jax.Array:
-    return einsum("bmi,bmj->bij", Q * factors[..., None], Q)
+    found = fitted_rows(block, solution, covariance)
+    undefined = jnp.any(found.blind != 0, (1, 2)) & ~solution.failed
+    return found, solution.status | flag(undefined, Status.COVARIANCE_UNDEFINED)
 
 
 def _clustered(block: Block, scores: jax.Array, labels: jax.Array) -> tuple[jax.Array, jax.Array]:
