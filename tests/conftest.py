@@ -9,6 +9,16 @@ jax.config.update("jax_enable_x64", True)
 os.environ.setdefault("MPLBACKEND", "Agg")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--first-case", action="store_true", help="run one case of each test")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("first_case"):
+        first = {item.function: item for item in reversed(items)}
+        items[:] = [item for item in items if first[item.function] is item]
+
+
 def pytest_configure(config):
     """Most of the suite's time is compilation, so workers and later runs share the results."""
     jax.config.update("jax_compilation_cache_dir", str(config.rootpath / ".jax_cache"))

@@ -1,5 +1,6 @@
 import _thread
 import io
+import signal
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -48,6 +49,7 @@ def test_calls_from_several_threads():
 
 def test_ctrl_c_stops_every_thread_after_its_tile():
     done = []
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
 
     def work(item, _):
         if item == 5:

@@ -51,7 +51,7 @@ def test_memory_maps(tmp_path):
 )
 def test_nullable_columns(y):
     design = pd.DataFrame(BASE_X).convert_dtypes()
-    close(hx.ols(design, y, nan_policy="omit").coef, [23 / 37, 42 / 37])
+    close(hx.ols(design, y, nan_policy="omit").coef, np.array([23, 42]) / 37)
 
 
 def test_any_broadcast_and_axis():
