@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -73,7 +74,7 @@ def _erfcx_coefficients() -> list[float]:
             fraction = x + n / 2 / fraction
         return 1 / (math.sqrt(math.pi) * fraction)
 
-    def scaled(points: np.ndarray) -> np.ndarray:
+    def scaled(points: Any) -> Any:
         return np.array([(x + 3) * exact(x) for x in 3 * (1 + points) / (1 - points)])
 
     return chebyshev.cheb2poly(chebyshev.chebinterpolate(scaled, 21)).tolist()

@@ -69,7 +69,7 @@ def host_workers(tiles: int) -> list[Any]:
 
     A spare thread copies while the others wait for their results.
     """
-    chosen = jax.config.jax_default_device
+    chosen = jax.default_device.value
     devices = jax.local_devices() if chosen is None or isinstance(chosen, str) else [chosen]
     threads = max(cores() + 1, len(devices)) if on_cpu() else 2 * len(devices)
     return [devices[i % len(devices)] for i in range(max(1, min(tiles, threads)))]

@@ -1,6 +1,6 @@
 """Coefficients, the statistics of each model, and tests of hypotheses and nested models."""
 
-import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -30,7 +30,7 @@ def coefficients(fitted: Fitted, level: float) -> Columns:
     values |= {"pvalue": fit.pvalue, "lower": lower, "upper": upper}
     if np.any(fit.status):
         present = map(fitted.sample.has_levels, fitted.design.factors.values())
-        whole = functools.reduce(np.logical_and, (a.all(-1, keepdims=True) for a in present), True)
+        whole = math.prod(a.all(-1, keepdims=True) for a in present) > 0
         shown = ~fit.aliased & (fit.estimable | whole)
         values = {name: np.where(shown, column, np.nan) for name, column in values.items()}
     return values | {"aliased": fit.aliased, "estimable": fit.estimable}

@@ -89,7 +89,7 @@ def lm(
         gaps[role] = np.False_ if labels is None else labels < 0
     used = _rows_in_use(Y, gaps, precisions)
 
-    design = Design(parsed, columns, values, used.any(0))
+    design = Design(parsed, columns, values, np.asarray(used.any(0)))
     single = responses is None and len(Y) == 1
     sample = Sample(Y[0] if single else Y, used, precisions, known, groups, codes, cov, lags)
     given = {"weights": weights, "offset": offset}
