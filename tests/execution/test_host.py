@@ -11,7 +11,7 @@ import pytest
 from oracles import close, realistic
 
 import hatrix as hx
-from hatrix._execution import chunks, for_each, progress
+from hatrix._execution import chunks, compile_for_threads, for_each, progress
 
 X, Y = realistic(0, (512,), 12, 2)
 
@@ -45,6 +45,15 @@ def test_calls_from_several_threads():
     with ThreadPoolExecutor(6) as pool:
         found = list(pool.map(lambda k: hx.ols(X, k * Y).coef / k, range(1, 25)))
     close(found, [(np.linalg.pinv(X) @ Y[..., None])[..., 0]] * 24, 1e-7)
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="only a CPU calls LAPACK")
+def test_programs_that_call_lapack_take_turns():
+    """Side by side, they can leave all of XLA's threads waiting for each other."""
+    matrices = jax.ShapeDtypeStruct((4, 3, 3), float)
+    for function, waits in [(jax.numpy.linalg.qr, True), (jax.numpy.exp, False)]:
+        lowered = jax.jit(function).lower(matrices)
+        assert isinstance(compile_for_threads(lowered, {}), jax.stages.Compiled) != waits
 
 
 def test_ctrl_c_stops_every_thread_after_its_tile():

@@ -41,6 +41,19 @@ def test_a_long_stream_keeps_its_rank_and_may_reuse_its_buffer():
     close(fit.coef, np.array([0.1, 2, 0, 0]), 1e-13)
 
 
+@pytest.mark.parametrize("weighted", [False, True])
+def test_long_streams_with_easy_hard_and_bad_blocks(monkeypatch, weighted):
+    monkeypatch.setattr("hatrix._layouts.stream.tile_bytes", lambda: 100_000)
+    X, y = realistic(3, (), 30_000, 4)
+    w = np.random.default_rng(3).uniform(0, 2, len(y)) if weighted else None
+    X[:, 1] += 1.7e9
+    X[5000:9000, 3] = X[5000:9000, 2] + 1e-7 * X[5000:9000, 3]
+    X[12_000:14_000, 2] = 0
+    same_fit(hx.ols_stream([(X, y, w)]), hx.ols(X, y, weights=w))
+    y[20_000] = np.inf
+    assert hx.ols_stream([(X, y, w)]).status == hx.Status.NON_FINITE
+
+
 def test_timestamps():
     rng = np.random.default_rng(2)
     X = np.column_stack(

@@ -17,7 +17,7 @@ from hatrix._execution.operands import ABSENT, Operand, broadcast_batches, data
 from hatrix._execution.products import einsum, fused_sums, once
 from hatrix._execution.progress import progress_bar
 from hatrix._execution.sharding import partitions, vary_like
-from hatrix._execution.threads import for_each
+from hatrix._execution.threads import compile_for_threads, for_each
 
 __all__ = [
     "ABSENT",
@@ -27,6 +27,7 @@ __all__ = [
     "aligned_empty",
     "as_arrays",
     "broadcast_batches",
+    "compile_for_threads",
     "concrete",
     "cores",
     "data",

@@ -25,7 +25,7 @@ from hatrix._execution.hardware import (
 )
 from hatrix._execution.operands import Operand, pick
 from hatrix._execution.progress import progress_bar
-from hatrix._execution.threads import for_each
+from hatrix._execution.threads import compile_for_threads, for_each
 from hatrix._execution.tiles import call_tile
 
 ALIGNMENT = 64  # bytes; JAX reads host memory without a copy only at this alignment
@@ -147,8 +147,9 @@ def _compile(
 
     def build() -> _Program:
         with jax.enable_x64(x64):
-            compiled = jax.jit(tile).lower(*shapes).compile(tile_options(size))
-        return _Program(compiled, *jax.tree.flatten(compiled.out_info))
+            lowered = jax.jit(tile).lower(*shapes)
+            compiled = compile_for_threads(lowered, tile_options(size))
+        return _Program(compiled, *jax.tree.flatten(lowered.out_info))
 
     # A fresh thread knows nothing of the caller's mesh or transformations.
     with ThreadPoolExecutor(1) as thread:

@@ -16,7 +16,7 @@ from hatrix._kernel.ragged import RaggedRows
 from hatrix._kernel.rows import Block, DenseRows, Rows, read_block, row_failures
 from hatrix._kernel.solution import FAILED, Solution, Status, fail, flag
 from hatrix._kernel.subspace import length, null_basis, orthonormalize, triangular_factor
-from hatrix._kernel.summary import Summary, merge, solve_summary, summarize
+from hatrix._kernel.summary import Summary, merge, solve_summary, summarize, summarize_quickly
 
 __all__ = [
     "FAILED",
@@ -58,6 +58,7 @@ __all__ = [
     "solve_quickly",
     "solve_summary",
     "summarize",
+    "summarize_quickly",
     "total",
     "triangular_factor",
     "weighted_sums",

@@ -53,8 +53,18 @@ def null_basis(solution: Solution) -> jax.Array:
 def triangular_factor(solution: Solution) -> jax.Array:
     """`(..., p, p)`: R = QᵀWX, whose columns are those of X in the orthonormal basis."""
     inverse = solution.inverse
-    identity = jnp.broadcast_to(jnp.eye(inverse.shape[-1], dtype=inverse.dtype), inverse.shape)
+    p = inverse.shape[-1]
+    identity = jnp.eye(p, dtype=inverse.dtype)
     inverse = jnp.where(inverse[..., :1, :1] == 0, identity, inverse)  # a failed design
+
     # R·inverse is the identity on the live columns, and 0 on the null vectors.
-    live = jnp.where(solution.aliased[..., None], 0, identity)
-    return lax.linalg.triangular_solve(inverse, jnp.broadcast_to(live, inverse.shape))
+    def step(R: jax.Array, item: tuple[jax.Array, ...]) -> tuple[jax.Array, None]:
+        unit, column, pivot, aliased = item
+        found = (jnp.where(aliased[..., None], 0, unit) - row_products(R, column)) / pivot[
+            ..., None
+        ]
+        return jnp.where(unit == 1, found[..., None], R), None
+
+    own = inverse, jnp.diagonal(inverse, axis1=-2, axis2=-1), solution.aliased
+    columns = identity, *(jnp.moveaxis(a, -1, 0) for a in own)
+    return lax.scan(step, jnp.zeros_like(inverse), columns)[0]

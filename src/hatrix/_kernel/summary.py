@@ -1,7 +1,8 @@
 """Summaries: p + 2 rows that stand for any number, and that merge.
 
-A summary is the triangular factor of [1 X y], by Householder reflections, with the columns taken
-about their means. It decides nothing, so rank is still decided once, when it is solved.
+A summary is the triangular factor of [1 X y], with the columns taken about an origin. It comes
+from cross-products where they lose no more than Householder reflections, and otherwise from those.
+It decides nothing, so rank is still decided once, when it is solved.
 """
 
 from typing import NamedTuple
@@ -11,10 +12,15 @@ import jax.numpy as jnp
 
 from hatrix._execution import Array
 from hatrix._kernel.careful import solve_carefully
+from hatrix._kernel.columns import diagonal, every
+from hatrix._kernel.eliminate import eliminate
 from hatrix._kernel.exact import power_of_two
-from hatrix._kernel.moments import Totals, totals
+from hatrix._kernel.limits import in_range
+from hatrix._kernel.moments import Totals, moments, totals
 from hatrix._kernel.rows import Block, DenseRows, row_failures
 from hatrix._kernel.solution import Solution, Status, fail, flag
+
+CANCELLATION = 64, 4096  # the most by which the squares of a column of X, and of y, may shrink
 
 
 class Summary(NamedTuple):
@@ -37,6 +43,26 @@ def _about_mean(values: jax.Array, weights: jax.Array) -> tuple[jax.Array, jax.A
     share = weights / jnp.where(total > 0, total, 1)
     mean = start + jnp.sum(share[..., None] * (values - start), -2, keepdims=True)
     return mean[..., 0, :], values - mean
+
+
+def summarize_quickly(block: Block) -> tuple[Summary, jax.Array]:
+    """`(b,)` summaries from cross-products, and whether to keep each or to ask `summarize`."""
+    x_origin, y_origin = block.first_row()
+    counted, sums, products = moments(block, x_origin, y_origin)
+    spread, q, root = diagonal(products), len(sums), jnp.sqrt(counted.weight)
+    found = eliminate(products - sums[:, None] * sums[None] / counted.weight, spread, q)
+    flat = every(products == 0, 1) & (sums == 0) & (spread[-1] > 0)
+    limits = jnp.where(jnp.arange(q) < q - 1, *CANCELLATION)[:, None]
+    sound = flat | ((found.cancelled < limits * found.pivots) & in_range(spread))
+    upper = found.cross + jnp.eye(q, dtype=sums.dtype)[..., None] * found.pivots
+    upper /= jnp.sqrt(jnp.where(flat, 1, found.pivots))[:, None]
+    top = jnp.concatenate([jnp.broadcast_to(root, (1, block.models)), sums / root])
+    factor = jnp.concatenate([top[None], jnp.pad(upper, ((0, 0), (1, 0), (0, 0)))])
+    origin = jnp.concatenate([x_origin, y_origin[None]]).T
+    summary = Summary(
+        jnp.moveaxis(factor, -1, 0), origin, counted.nobs, counted.log_weight, 0 * counted.nobs
+    )
+    return summary, every(sound) & in_range(counted.weight) & jnp.isfinite(counted.log_weight)
 
 
 def summarize(block: Block) -> Summary:

@@ -7,8 +7,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from hatrix._execution import Operand, run, tile_bytes
-from hatrix._kernel import Summary, merge, read_block, summarize
+from hatrix._execution import Operand, redo, run, tile_bytes
+from hatrix._kernel import Summary, merge, read_block, summarize, summarize_quickly
 
 SPAN = 512  # rows in one Householder factorisation, which then stays in cache
 RADIX = 16  # summaries in one merge
@@ -60,7 +60,7 @@ class RowBuffer:
     """Collects chunks of any size, and summarizes them in blocks of one shape."""
 
     def __init__(self, tree: SummaryTree, p: int, dtype: np.dtype, omit: bool) -> None:
-        self.tree, self.omit, self.filled = tree, omit, 0
+        self.tree, self.omit, self.filled, self.weighted = tree, omit, 0, False
         rows = 2 * tile_bytes() // (max(math.prod(tree.batch), 1) * (p + 2) * dtype.itemsize)
         self.span = max(min(SPAN, rows), 4 * (p + 2))
         self.size = self.span << max(rows // self.span, 1).bit_length() - 1
@@ -73,6 +73,7 @@ class RowBuffer:
 
     def add(self, X: np.ndarray, y: np.ndarray, weights: np.ndarray | None) -> None:
         done, n = 0, X.shape[-2]
+        self.weighted |= weights is not None
         while done < n:
             count = min(n - done, self.size - self.filled)
             source, target = slice(done, done + count), slice(self.filled, self.filled + count)
@@ -93,8 +94,17 @@ class RowBuffer:
             return Operand(column.reshape(shape)[(*before, slice(blocks))], len(batch) + 1)
 
         scratch = 3 * self.span * self.columns[0].shape[-1] * self.columns[0].itemsize
-        self.tree.add(run(_summarize, *map(cut, self.columns), scratch=scratch, omit=self.omit))
+        rows, options = [*map(cut, self.columns)], {"scratch": scratch, "omit": self.omit}
+        if self.filled < self.size:  # a short stream need not compile both ways
+            self.tree.add(run(_summarize, *rows, **options))
+        else:
+            quick = run(_summarize_quickly, *rows[: 2 + self.weighted], **options)
+            self.tree.add(redo(_summarize, *quick, *rows, **options))
         self.filled = 0
+
+
+def _summarize_quickly(*rows: Any, omit: bool) -> tuple[Summary, jax.Array]:
+    return summarize_quickly(read_block(*rows, omit=omit))
 
 
 def _summarize(*rows: Any, omit: bool) -> Summary:

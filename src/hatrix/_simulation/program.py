@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from hatrix._execution import once, tile_bytes, tile_options
+from hatrix._execution import compile_for_threads, once, tile_bytes, tile_options
 
 _LARGEST_TILE = 1 << 16
 
@@ -85,7 +85,10 @@ def _compile(code: _Code, size: int, device: Any) -> Callable:
     # XLA stops at 256 bits by default. With AVX-512, full width took a quarter off a study.
     options = tile_options(size) | {"xla_cpu_prefer_vector_width": 512}
     where = jax.sharding.make_single_device_sharding(device)
-    return jax.jit(tile, in_shardings=where, out_shardings=where, compiler_options=options)
+    seed, first, *numbers = (a.aval for a in code.jaxpr.invars)
+    shapes = [a.aval for a in code.jaxpr.constvars], seed, first, tuple(numbers)
+    lowered = jax.jit(tile, in_shardings=where, out_shardings=where).lower(*shapes)
+    return compile_for_threads(lowered, options)
 
 
 def _with_flat_draws(jaxpr: Any) -> Any:

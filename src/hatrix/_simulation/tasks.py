@@ -64,16 +64,12 @@ class Runner:
 
     def _tile(self, task: Task, start: int) -> Any:
         program, numbers = self.cells[task.cell]
-        arguments, leaves = (self.study.seed, np.uint32(start), numbers), None
-        with self._lock:  # held through a first call, so that one thread compiles
+        with self._lock:  # so that one thread compiles
             key = program, task.size, next(self._turns)
             if key not in self._compiled:
-                compiled = program.on_device(*key[1:])
-                leaves = compiled(*arguments)
-                self._compiled[key] = compiled
-        parts = [
-            np.asarray(a)[: task.stop - start] for a in leaves or self._compiled[key](*arguments)
-        ]
+                self._compiled[key] = program.on_device(*key[1:])
+        leaves = self._compiled[key](self.study.seed, np.uint32(start), numbers)
+        parts = [np.asarray(a)[: task.stop - start] for a in leaves]
         if self.study.summarise is None:
             return parts
         return self.study.summarise(jax.tree.unflatten(jax.tree.structure(program.shapes), parts))
