@@ -15,7 +15,14 @@ from hatrix._kernel.quick import solve_moments, solve_quickly
 from hatrix._kernel.ragged import RaggedRows
 from hatrix._kernel.rows import Block, DenseRows, Rows, read_block, row_failures
 from hatrix._kernel.solution import FAILED, Solution, Status, fail, flag
-from hatrix._kernel.subspace import length, null_basis, orthonormalize, triangular_factor
+from hatrix._kernel.subspace import (
+    length,
+    null_basis,
+    orthonormalize,
+    over_triangle,
+    triangular_factor,
+    whitener,
+)
 from hatrix._kernel.summary import Summary, merge, solve_summary, summarize, summarize_quickly
 
 __all__ = [
@@ -46,6 +53,7 @@ __all__ = [
     "merge",
     "null_basis",
     "orthonormalize",
+    "over_triangle",
     "power_of_two",
     "rank_tolerance",
     "read_block",
@@ -62,4 +70,5 @@ __all__ = [
     "total",
     "triangular_factor",
     "weighted_sums",
+    "whitener",
 ]

@@ -46,7 +46,8 @@ def eliminate(
         usable = pivot > pivot_noise(gram.dtype) * cancelled
         if floor is not None:
             usable &= pivot > floor[j]
-        multiples = jnp.where((index > j) & usable, row * (1 / pivot), 0)[:, None]
+        multiples = jnp.where((index > j) & usable, row * (1 / jnp.where(usable, pivot, 1)), 0)
+        multiples = multiples[:, None]
         own_column = (index[:, None] > j) & (index[None] == j)
         table = jnp.where(own_column, -multiples, table - multiples * row[None])
         return table, jnp.where(index == j, ~usable, skipped)

@@ -4,7 +4,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from hatrix._kernel.columns import column_products, fold, row_products, total
+from hatrix._kernel.columns import column_products, diagonal, fold, row_products, total
+from hatrix._kernel.eliminate import eliminate
 from hatrix._kernel.exact import power_of_two
 from hatrix._kernel.solution import Solution
 
@@ -43,6 +44,18 @@ def orthonormalize(
     return basis[..., :p], jnp.moveaxis(lengths, 0, -1)
 
 
+def whitener(gram: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """L⁻¹ and the squared diagonal of L, for small matrices `gram (..., k, k)` = LLᵀ.
+
+    Where a pivot is lost in rounding it is given as 0, and L⁻¹ is finite but has no meaning.
+    """
+    flat = jnp.moveaxis(gram.reshape(-1, *gram.shape[-2:]), 0, -1)
+    found = eliminate(flat, diagonal(flat), len(flat))
+    inverse = found.vectors * lax.rsqrt(jnp.where(found.skipped, 1, found.pivots))[:, None]
+    pivots = jnp.where(found.skipped, 0, found.pivots)
+    return jnp.moveaxis(inverse, -1, 0).reshape(gram.shape), pivots.T.reshape(gram.shape[:-1])
+
+
 def null_basis(solution: Solution) -> jax.Array:
     """`(..., p, p)`: orthonormal columns that span the null space of X, and zero columns."""
     null = solution.null_vectors.swapaxes(-1, -2)
@@ -50,21 +63,23 @@ def null_basis(solution: Solution) -> jax.Array:
     return basis.swapaxes(-1, -2)
 
 
+def over_triangle(rows: jax.Array, upper: jax.Array) -> jax.Array:
+    """`rows (..., k, p)` times the inverse of `upper (..., p, p)`, by substitution."""
+
+    def step(found: jax.Array, item: tuple[jax.Array, ...]) -> tuple[jax.Array, None]:
+        place, target, column, pivot = item
+        new = (target - row_products(found, column)) / pivot[..., None]
+        return jnp.where(place, new[..., None], found), None
+
+    own = rows, upper, jnp.diagonal(upper, axis1=-2, axis2=-1)
+    columns = jnp.eye(upper.shape[-1], dtype=bool), *(jnp.moveaxis(a, -1, 0) for a in own)
+    return lax.scan(step, jnp.zeros_like(rows * upper[..., :1, :]), columns)[0]
+
+
 def triangular_factor(solution: Solution) -> jax.Array:
     """`(..., p, p)`: R = QᵀWX, whose columns are those of X in the orthonormal basis."""
     inverse = solution.inverse
-    p = inverse.shape[-1]
-    identity = jnp.eye(p, dtype=inverse.dtype)
+    identity = jnp.eye(inverse.shape[-1], dtype=inverse.dtype)
     inverse = jnp.where(inverse[..., :1, :1] == 0, identity, inverse)  # a failed design
-
     # R·inverse is the identity on the live columns, and 0 on the null vectors.
-    def step(R: jax.Array, item: tuple[jax.Array, ...]) -> tuple[jax.Array, None]:
-        unit, column, pivot, aliased = item
-        found = (jnp.where(aliased[..., None], 0, unit) - row_products(R, column)) / pivot[
-            ..., None
-        ]
-        return jnp.where(unit == 1, found[..., None], R), None
-
-    own = inverse, jnp.diagonal(inverse, axis1=-2, axis2=-1), solution.aliased
-    columns = identity, *(jnp.moveaxis(a, -1, 0) for a in own)
-    return lax.scan(step, jnp.zeros_like(inverse), columns)[0]
+    return over_triangle(jnp.where(solution.aliased[..., None], 0, identity), inverse)

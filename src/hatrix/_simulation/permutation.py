@@ -31,6 +31,7 @@ from hatrix._kernel import (
     is_double,
     length,
     orthonormalize,
+    over_triangle,
     rank_tolerance,
     row_products,
     total,
@@ -153,7 +154,7 @@ def _hypothesis(design: Solution, X: jax.Array, L: jax.Array) -> _Hypothesis:
     basis, lengths = orthonormalize(load)
     identity = jnp.eye(L.shape[1], dtype=L.dtype)[None]
     lower = einsum("bki,bli->bkl", load, basis) + identity * (lengths == 0)[..., None]
-    whiten = lax.linalg.triangular_solve(lower, jnp.broadcast_to(identity, lower.shape), lower=True)
+    whiten = over_triangle(identity, lower.mT).mT
     df = jnp.where(is_estimable(design, L).all(-1), jnp.sum(lengths > 0, -1), 0)
     df, df_resid = df.astype(L.dtype), State(design).df.astype(L.dtype)
     return _Hypothesis(orthonormal_basis(design, X), basis, whiten * kept[..., None], df, df_resid)

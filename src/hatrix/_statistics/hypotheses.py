@@ -8,7 +8,7 @@ from jax import lax
 
 from hatrix._distributions import f_log_pvalue, f_pvalue
 from hatrix._execution import Array, einsum
-from hatrix._kernel import Solution, epsilon, orthonormalize, row_products
+from hatrix._kernel import Solution, epsilon, orthonormalize, over_triangle, row_products, whitener
 from hatrix._statistics.estimates import is_estimable, is_visible, loadings
 from hatrix._statistics.numerics import finite, only, positive
 from hatrix._statistics.state import State
@@ -43,17 +43,11 @@ def f_statistic(state: State, basis: jax.Array, along: jax.Array) -> jax.Array:
     inner = einsum("bki,bij,blj->bkl", basis, meat, basis)
     inner += identity * jnp.all(basis == 0, -1)[..., None]
     # With fewer clusters than restrictions the matrix is singular, and there is no test.
-    pivots = jnp.diagonal(jnp.linalg.cholesky(lax.stop_gradient(inner)), axis1=1, axis2=2) ** 2
+    whiten, pivots = whitener(inner)
     floor = epsilon(basis.dtype) ** 0.75 * jnp.trace(meat, axis1=1, axis2=2)[:, None]
     defined &= jnp.all((pivots > floor) | jnp.all(basis == 0, -1), -1)
-    lower = jnp.linalg.cholesky(jnp.where(defined[:, None, None], inner, identity))
-    white = _solve_lower(lower, along / jnp.sqrt(unit))
+    white = row_products(whiten, along / jnp.sqrt(unit))
     return only(defined, jnp.sum(white * white, -1) / positive(df))
-
-
-def _solve_lower(lower: jax.Array, values: jax.Array) -> jax.Array:
-    identity = jnp.broadcast_to(jnp.eye(lower.shape[-1], dtype=lower.dtype), lower.shape)
-    return row_products(lax.linalg.triangular_solve(lower, identity, lower=True), values)
 
 
 def f_test(state: State, L: jax.Array, value: jax.Array, rows: Solution) -> FTest:
@@ -65,7 +59,8 @@ def f_test(state: State, L: jax.Array, value: jax.Array, rows: Solution) -> FTes
     lower = einsum("bki,bli->bkl", load, basis)
     lower += jnp.eye(L.shape[1], dtype=L.dtype) * jnp.all(basis == 0, -1)[..., None]
     gap = (row_products(finite(L), solution.finite_coef) - finite(value)) / solution.scale[:, None]
-    F = f_statistic(state, basis, _solve_lower(lower, jnp.where(redundant, 0, gap)))
+    along = over_triangle(jnp.where(redundant, 0, gap)[:, None], lower.mT)[:, 0]
+    F = f_statistic(state, basis, along)
 
     # A redundant row must ask for the value that the others imply.
     implied = rows.null_vectors * value[..., None]
