@@ -37,7 +37,7 @@ def eliminate(
     """
     index = jnp.arange(len(gram), dtype=jnp.int32)[:, None]
 
-    def step(j: jax.Array, state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+    def step(state: tuple[jax.Array, jax.Array], j: jax.Array) -> tuple[tuple, None]:
         table, skipped = state
         row = lax.dynamic_index_in_dim(table, j, keepdims=False, allow_negative_indices=False)
         row = once(row)  # lets XLA update the table in place
@@ -50,10 +50,10 @@ def eliminate(
         multiples = multiples[:, None]
         own_column = (index[:, None] > j) & (index[None] == j)
         table = jnp.where(own_column, -multiples, table - multiples * row[None])
-        return table, jnp.where(index == j, ~usable, skipped)
+        return (table, jnp.where(index == j, ~usable, skipped)), None
 
     start = gram, jnp.ones_like(gram[0], bool)
-    table, skipped = lax.fori_loop(jnp.int32(0), jnp.int32(steps), step, start)
+    (table, skipped), _ = lax.scan(step, start, index[:steps, 0])
     row, column = index[:, None], index[None]
     vectors = jnp.where((column < row) & (column < steps), table, row == column)
     cancelled = total(vectors * vectors * squares[None], 1)
