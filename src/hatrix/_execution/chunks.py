@@ -156,6 +156,16 @@ def _compile(
         return thread.submit(build).result()
 
 
+def _tile_size(count: int, limit: int) -> int:
+    """A power of two, so that a new batch size seldom compiles anything.
+
+    A moderate batch is cut into several tiles, to keep the cores busy and the last tile's padding
+    small, but not so many that their calls cost more than that saves.
+    """
+    wanted = min(limit, max(count // 2, limit // 4, 1)) if on_cpu() else limit
+    return min(1 << wanted.bit_length() - 1, 1 << max(count - 1, 0).bit_length())
+
+
 def map_chunks(
     function: Callable,
     operands: Sequence[Operand],
@@ -169,8 +179,7 @@ def map_chunks(
     Given `only` and earlier `results`, recompute just those models, in place.
     """
     count = math.prod(batch) if only is None else len(only)
-    # Powers of two, so that a new batch size seldom compiles anything.
-    size = min(1 << limit.bit_length() - 1, 1 << max(count - 1, 0).bit_length())
+    size = _tile_size(count, limit)
     sources = [
         _Source(leaf, operand, batch, size)
         for operand in operands

@@ -10,6 +10,7 @@ import jax
 Item = TypeVar("Item")
 
 _lapack = threading.Lock()
+_pool = ThreadPoolExecutor(1024, thread_name_prefix="hatrix")  # starts threads as it needs them
 
 
 def compile_for_threads(lowered: Any, options: dict[str, Any]) -> Callable:
@@ -45,10 +46,11 @@ def for_each(work: Callable[[Item, int], None], items: Iterable[Item], workers: 
             stop.set()
             raise
 
-    if workers <= 1:
-        return drain(0)
-    with ThreadPoolExecutor(workers - 1, thread_name_prefix="hatrix") as pool:
-        others = [pool.submit(drain, worker) for worker in range(1, workers)]
+    others = [_pool.submit(drain, worker) for worker in range(1, workers)]
+    try:
         drain(0)
-        for other in others:
-            other.result()
+    finally:
+        # One that has not begun has nothing left to do, and may be queued behind this very call.
+        errors = [other.exception() for other in others if not other.cancel()]
+    for error in filter(None, errors):
+        raise error
