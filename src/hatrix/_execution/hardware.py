@@ -29,11 +29,13 @@ def tile_bytes() -> int:
 
 
 def tile_options(models: int) -> dict[str, Any]:
-    """Compiler options for a tile that has a thread of its own.
-
-    XLA would split each small loop over the cores, and the hand-over took a third of the time.
-    """
-    return {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"} if models > 1 else {}
+    """Compiler options for a tile that has a thread of its own."""
+    options: dict[str, Any] = {}
+    if models > 1:  # XLA would split each small loop over the cores, which costs a third more
+        options["xla_disable_hlo_passes"] = "cpu-parallel-task-assigner"
+    if models <= 256 and jax.__version_info__ < (0, 11):  # half the compile time, and as fast
+        options["xla_cpu_use_fusion_emitters"] = False
+    return options
 
 
 def require_memory(nbytes: int, what: str, remedy: str, *, on_device: bool = False) -> None:
