@@ -1,5 +1,6 @@
 """`hx.ols`: coefficients and standard errors, beside what users write today."""
 
+import sys
 import time
 
 import jax
@@ -137,6 +138,18 @@ def other_inputs():
     report("one model, 1,000,000 × 10", seconds(peers.hatrix, X, y), others)
 
 
+def small_batches():
+    for models in (1_009, 5_003):
+        X, y = realistic(models, 100, 5)
+        for work, design, name, peer in [
+            (f"{models:,} × 100 × 5", X, "NumPy by hand", peers.numpy_normal),
+            (f"shared 100 × 5, {models:,} responses", X[0], "NumPy pinv", peers.numpy_pinv),
+        ]:
+            check(peers.hatrix(design, y), peer(design, y))
+            others = {name: seconds(peer, design, y)}
+            report(f"{work}, NumPy", seconds(peers.hatrix, design, y), others)
+
+
 def first_calls():
     def first(function, *arrays):
         start = time.perf_counter()
@@ -154,8 +167,10 @@ def first_calls():
 
 def main():
     heading("Least squares")
-    for part in (own_designs, shared_design, gradients, hard_batches, other_inputs, first_calls):
-        part()
+    parts = own_designs, shared_design, gradients, hard_batches, other_inputs, small_batches
+    for part in (*parts, first_calls):
+        if part.__name__ in sys.argv or len(sys.argv) == 1:
+            part()
 
 
 if __name__ == "__main__":

@@ -55,7 +55,9 @@ def dense_perturbation(
     Where a model has several blocks, `total` adds them up and `spread` hands them its values.
     """
     # A value that is not finite is in an unused row or a failed model, and gets no gradient.
-    X, y = (jnp.where(jnp.isfinite(a), a, 0) for a in (rows.X, rows.y))
+    X, y = _finite(rows.X), _finite(rows.y)
+    if is_narrow(X, y):  # column by column, or XLA stores a copy of X
+        X = jnp.stack([_finite(column) for column in jnp.unstack(rows.X, axis=-1)], -1)
     dX, dy, dw, _ = changes
     w: Array = rows.weights
     if w is not None:
@@ -102,6 +104,10 @@ def dense_perturbation(
         half_gram,
         log_weight,
     )
+
+
+def _finite(values: jax.Array) -> jax.Array:
+    return jnp.where(jnp.isfinite(values), values, 0)
 
 
 # With few columns, each product below is written so that its transpose is elementwise. Reverse mode
