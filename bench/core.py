@@ -72,13 +72,14 @@ def shared_design():
 
 
 def gradients():
-    def coef_of(fit):
-        return lambda X, y: fit(X, y)[0]
-
+    pairs = {
+        "coef": (lambda X, y: peers.hatrix(X, y)[0], peers.cholesky_coef),
+        "coef and stderr": (peers.hatrix, peers.cholesky),
+    }
     for shape in [(50_021, 30, 3), (10_007, 100, 5), (5_003, 200, 10)]:
         X, y = map(jnp.asarray, realistic(*shape))
-        for what, part in [("coef", coef_of), ("coef and stderr", lambda fit: fit)]:
-            ours, hand = (peers.gradient(part(fit)) for fit in (peers.hatrix, peers.cholesky))
+        for what, pair in pairs.items():
+            ours, hand = map(peers.gradient, pair)
             check(ours(X, y), hand(X, y), 1e-4)
             others = {"Cholesky by hand": seconds(hand, X, y)}
             if what == "coef":

@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy.linalg import cho_factor, cho_solve
+from jax.scipy.linalg import solve
 
 import hatrix as hx
 
@@ -32,16 +32,20 @@ def numpy_pinv(X, Y):
     return coef, np.sqrt(variance[:, None] * (pinv * pinv).sum(1))
 
 
-def _cholesky(X, y):
+@jax.vmap
+def cholesky(X, y):
+    """One solve gives both. On JAX 0.10, two that XLA runs side by side can hang."""
+    n, p = X.shape
     with jax.default_matmul_precision("highest"):
-        factor = cho_factor(X.T @ X)
-        coef = cho_solve(factor, X.T @ y)
-        e = y - X @ coef
-        diagonal = jnp.diagonal(cho_solve(factor, jnp.eye(X.shape[1], dtype=X.dtype)))
-        return coef, jnp.sqrt(e @ e / (X.shape[0] - X.shape[1]) * diagonal)
+        right = jnp.column_stack([jnp.eye(p, dtype=X.dtype), X.T @ y])
+        solved = solve(X.T @ X, right, assume_a="pos")
+        e = y - X @ solved[:, -1]
+        return solved[:, -1], jnp.sqrt(e @ e / (n - p) * jnp.diagonal(solved))
 
 
-cholesky = jax.vmap(_cholesky)
+@jax.vmap
+def cholesky_coef(X, y):
+    return solve(X.T @ X, X.T @ y, assume_a="pos")
 
 
 def lstsq(X, y):
