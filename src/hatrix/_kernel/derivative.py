@@ -18,7 +18,7 @@ import jax
 import jax.numpy as jnp
 
 from hatrix._execution import Array, einsum
-from hatrix._kernel.columns import column_products, is_narrow, row_products
+from hatrix._kernel.columns import FUSED, column_products, is_narrow, row_products
 from hatrix._kernel.rows import Block
 from hatrix._kernel.solution import Solution
 from hatrix._kernel.subspace import null_basis
@@ -56,7 +56,7 @@ def dense_perturbation(
     """
     # A value that is not finite is in an unused row or a failed model, and gets no gradient.
     X, y = _finite(rows.X), _finite(rows.y)
-    if is_narrow(X, y):  # column by column, or XLA stores a copy of X
+    if is_narrow(X, y) and X.shape[-1] > FUSED:  # column by column, or XLA stores a copy of X
         X = jnp.stack([_finite(column) for column in jnp.unstack(rows.X, axis=-1)], -1)
     dX, dy, dw, _ = changes
     w: Array = rows.weights
