@@ -91,7 +91,7 @@ def _normal_pair(first: jax.Array, second: jax.Array) -> tuple[jax.Array, jax.Ar
 
 
 def normal(key: jax.Array, shape: int | Sequence[int] = (), dtype: Any = float) -> jax.Array:
-    """Standard normal draws, like `jax.random.normal` but several times faster on a CPU.
+    """Standard normal draws, faster on a CPU than float64 ones from `jax.random.normal`.
 
     The draws have float32 resolution whatever the `dtype`, and reach 6.6 standard deviations.
 
