@@ -13,10 +13,10 @@ from jax import lax
 from jax.scipy.special import digamma, polygamma
 
 from hatrix._execution import Array, ArrayLike, Operand, data, execute
-from hatrix._kernel import length
+from hatrix._kernel import finite, length
 from hatrix._model.fit import Fit, apply, linear_rows, require_fit
 from hatrix._statistics import estimates
-from hatrix._statistics.numerics import finite, only, positive
+from hatrix._statistics.numerics import only, positive
 from hatrix._statistics.state import State
 
 

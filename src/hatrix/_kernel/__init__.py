@@ -6,7 +6,15 @@ that the p×p algebra vectorises across models. A `Solution` leaves with the mod
 
 from hatrix._kernel.basis import Basis, fitted_rows, make_basis, solve_on_basis
 from hatrix._kernel.careful import solve_carefully
-from hatrix._kernel.columns import FUSED, column_products, every, row_products, total, weighted_sums
+from hatrix._kernel.columns import (
+    FUSED,
+    column_products,
+    every,
+    finite,
+    row_products,
+    total,
+    weighted_sums,
+)
 from hatrix._kernel.derivative import Perturbation, dense_perturbation, solution_tangent
 from hatrix._kernel.exact import power_of_two
 from hatrix._kernel.limits import epsilon, error_tolerance, is_double, rank_tolerance
@@ -45,6 +53,7 @@ __all__ = [
     "error_tolerance",
     "every",
     "fail",
+    "finite",
     "fitted_rows",
     "flag",
     "is_double",

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from hatrix._execution import einsum, fused_sums
-from hatrix._kernel.columns import FUSED, column_products, diagonal, row_products
+from hatrix._kernel.columns import FUSED, column_products, diagonal, finite, row_products
 from hatrix._kernel.design import Design
 from hatrix._kernel.eliminate import eliminate
 from hatrix._kernel.exact import accurate_product, accurate_residual
@@ -49,7 +49,7 @@ def fitted_rows(block: Block, solution: Solution, use: Callable = lambda Q, e: (
     inverse, coef = solution.live_inverse, solution.finite_coef / solution.scale[:, None]
 
     def usable() -> Block:
-        X, y = (block.kept(jnp.where(jnp.isfinite(a), a, 0)) for a in (block.X, block.y))
+        X, y = (block.kept(finite(a)) for a in (block.X, block.y))
         return Block(X, y * (1 / solution.scale[:, None]), block.weights)
 
     # A mean is in every row, and collinearity shows in nearly every one: two rows tell.

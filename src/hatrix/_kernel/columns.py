@@ -17,6 +17,11 @@ FUSED = 7
 """Up to this many columns, the products of all pairs can be summed in one loop, in registers."""
 
 
+def finite(values: jax.Array) -> jax.Array:
+    """Zero in place of NaN and infinity."""
+    return jnp.where(jnp.isfinite(values), values, 0)
+
+
 def fold(operation: Any, values: jax.Array, axis: int = 0) -> jax.Array:
     """Reduce a column axis. Written out, a short one fuses with the arithmetic that feeds it."""
     axis %= values.ndim

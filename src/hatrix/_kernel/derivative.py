@@ -18,7 +18,7 @@ import jax
 import jax.numpy as jnp
 
 from hatrix._execution import Array, einsum
-from hatrix._kernel.columns import FUSED, column_products, is_narrow, row_products
+from hatrix._kernel.columns import FUSED, column_products, finite, is_narrow, row_products
 from hatrix._kernel.rows import Block
 from hatrix._kernel.solution import Solution
 from hatrix._kernel.subspace import null_basis
@@ -55,9 +55,9 @@ def dense_perturbation(
     Where a model has several blocks, `total` adds them up and `spread` hands them its values.
     """
     # A value that is not finite is in an unused row or a failed model, and gets no gradient.
-    X, y = _finite(rows.X), _finite(rows.y)
+    X, y = finite(rows.X), finite(rows.y)
     if is_narrow(X, y) and X.shape[-1] > FUSED:  # column by column, or XLA stores a copy of X
-        X = jnp.stack([_finite(column) for column in jnp.unstack(rows.X, axis=-1)], -1)
+        X = jnp.stack([finite(column) for column in jnp.unstack(rows.X, axis=-1)], -1)
     dX, dy, dw, _ = changes
     w: Array = rows.weights
     if w is not None:
@@ -104,10 +104,6 @@ def dense_perturbation(
         half_gram,
         log_weight,
     )
-
-
-def _finite(values: jax.Array) -> jax.Array:
-    return jnp.where(jnp.isfinite(values), values, 0)
 
 
 # With few columns, each product below is written so that its transpose is elementwise. Reverse mode

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from hatrix._execution import einsum, fused_sums
-from hatrix._kernel.columns import UNROLLED, symmetric
+from hatrix._kernel.columns import UNROLLED, finite, symmetric
 from hatrix._kernel.rows import Block
 
 PAIR_BYTES = 64 << 20  # the most that the products of pairs of shared columns may take
@@ -65,18 +65,14 @@ def response_moments(block: Block, x_origin: jax.Array, response: jax.Array) -> 
     weighted = block.weighted(response)
     own = [weighted, weighted * response]
     if len(block.X) == x_origin.shape[1] == 1:
-        shifted = _finite(block.X[0] - x_origin.T)
+        # A shared row that one model cannot use must not reach the others.
+        shifted = finite(block.X[0] - x_origin.T)
         return ResponseMoments(einsum("mp,bm->pb", shifted, weighted), *fused_sums(own))
     if block.X.shape[-1] <= UNROLLED:
         *cross, total, square = fused_sums([x * weighted for x in _columns(block, x_origin)] + own)
         return ResponseMoments(jnp.stack(cross), total, square)
     shifted = block.kept(block.X - x_origin.T[:, None])
     return ResponseMoments(einsum("bm,bmp->pb", weighted, shifted), *fused_sums(own))
-
-
-def _finite(shared: jax.Array) -> jax.Array:
-    """A shared row that one model cannot use must not reach the others."""
-    return jnp.where(jnp.isfinite(shared), shared, 0)
 
 
 def _columns(block: Block, origin: jax.Array) -> list[jax.Array]:
@@ -117,7 +113,7 @@ def _by_matrix_product(
 
 def _by_pairs(block: Block, x_origin: jax.Array, y_origin: jax.Array) -> tuple[jax.Array, ...]:
     """Shared X: the cross-products under every model's weights are one matrix product."""
-    shifted = _finite(block.X[0] - x_origin.T)
+    shifted = finite(block.X[0] - x_origin.T)
     p = shifted.shape[1]
     pairs = [(i, j) for i in range(p) for j in range(i + 1)]
     left, right = np.transpose(pairs)

@@ -45,15 +45,14 @@ def orthonormalize(
 
 
 def whitener(gram: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """L⁻¹ and the squared diagonal of L, for small matrices `gram (..., k, k)` = LLᵀ.
+    """L⁻¹ and the squared diagonal of L, for small matrices `gram (b, k, k)` = LLᵀ.
 
     Where a pivot is lost in rounding it is given as 0, and L⁻¹ is finite but has no meaning.
     """
-    flat = jnp.moveaxis(gram.reshape(-1, *gram.shape[-2:]), 0, -1)
-    found = eliminate(flat, diagonal(flat), len(flat))
+    gram = jnp.moveaxis(gram, 0, -1)
+    found = eliminate(gram, diagonal(gram), len(gram))
     inverse = found.vectors * lax.rsqrt(jnp.where(found.skipped, 1, found.pivots))[:, None]
-    pivots = jnp.where(found.skipped, 0, found.pivots)
-    return jnp.moveaxis(inverse, -1, 0).reshape(gram.shape), pivots.T.reshape(gram.shape[:-1])
+    return jnp.moveaxis(inverse, -1, 0), jnp.where(found.skipped, 0, found.pivots).T
 
 
 def null_basis(solution: Solution) -> jax.Array:

@@ -23,6 +23,7 @@ from hatrix._kernel import (
     Summary,
     Totals,
     fail,
+    finite,
     flag,
     merge,
     read_block,
@@ -84,7 +85,7 @@ def _quick(stretches: Any, count: jax.Array, *, omit: bool) -> tuple[Solution, A
     blocks = jax.tree.map(lambda a: jnp.broadcast_to(a, (models, *a.shape[1:])), blocks)
     # A stretch with no row in use leaves the origin at 0, which is as valid as any.
     origin = jnp.concatenate([(first := blocks[1].first_row())[0], first[1][None]]).T[:, None]
-    origin = jnp.where(jnp.isfinite(origin), origin, 0)
+    origin = finite(origin)
     left, right = np.tril_indices(origin.shape[-1] + 1)
 
     def terms(block: Block) -> tuple[jax.Array, jax.Array]:

@@ -16,12 +16,12 @@ from hatrix._execution import (
     require_memory,
     working_dtype,
 )
-from hatrix._kernel import epsilon, length
+from hatrix._kernel import epsilon, finite, length
 from hatrix._layouts import solve
 from hatrix._model.arguments import read_problem
 from hatrix._model.fit import Fit
 from hatrix._model.ols import is_min_norm
-from hatrix._statistics.numerics import finite, only
+from hatrix._statistics.numerics import only
 from hatrix._statistics.state import State
 
 

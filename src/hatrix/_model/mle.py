@@ -21,13 +21,21 @@ from hatrix._execution import (
     import_extra,
     run,
 )
-from hatrix._kernel import Solution, epsilon, is_double, length, rank_tolerance, row_products
+from hatrix._kernel import (
+    Solution,
+    epsilon,
+    finite,
+    is_double,
+    length,
+    rank_tolerance,
+    row_products,
+)
 from hatrix._layouts import solve
 from hatrix._model.arguments import count, read_problem
 from hatrix._model.fit import Fit
 from hatrix._model.likelihood import gaussian_loglik, per_model
 from hatrix._model.projection import orthonormal_basis
-from hatrix._statistics.numerics import finite, only, positive
+from hatrix._statistics.numerics import only, positive
 from hatrix._statistics.state import State
 
 

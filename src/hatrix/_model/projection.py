@@ -20,10 +20,10 @@ from hatrix._execution import (
     namespace,
     require_memory,
 )
-from hatrix._kernel import FAILED, Solution, column_products, row_products, total
+from hatrix._kernel import FAILED, Solution, column_products, finite, row_products, total
 from hatrix._layouts import solve
 from hatrix._model.arguments import read_design
-from hatrix._statistics.numerics import finite, only
+from hatrix._statistics.numerics import only
 from hatrix._statistics.sandwich import fitted_block
 from hatrix._statistics.state import State
 

@@ -24,13 +24,13 @@ from hatrix._execution import (
     namespace,
     require_memory,
 )
-from hatrix._kernel import Solution, is_double, length, row_products
+from hatrix._kernel import Solution, finite, is_double, length, row_products
 from hatrix._layouts import solve
 from hatrix._model.arguments import choice, read_problem
 from hatrix._simulation import shuffles
 from hatrix._simulation.draws import read_reps, read_seed
 from hatrix._statistics.estimates import is_estimable
-from hatrix._statistics.numerics import finite, only, positive
+from hatrix._statistics.numerics import only, positive
 from hatrix._statistics.sandwich import fitted_block, leverages
 from hatrix._statistics.state import State
 

@@ -28,6 +28,7 @@ from hatrix._execution import (
 )
 from hatrix._kernel import (
     Solution,
+    finite,
     is_double,
     length,
     orthonormalize,
@@ -44,7 +45,7 @@ from hatrix._model.projection import orthonormal_basis
 from hatrix._simulation import shuffles
 from hatrix._simulation.draws import read_reps, read_seed
 from hatrix._statistics.estimates import is_estimable, loadings
-from hatrix._statistics.numerics import finite, only, positive, root
+from hatrix._statistics.numerics import only, positive, root
 from hatrix._statistics.sandwich import fitted_block
 from hatrix._statistics.state import State
 

@@ -22,11 +22,11 @@ from hatrix._execution import (
     execute,
     is_traced,
 )
-from hatrix._kernel import epsilon
+from hatrix._kernel import epsilon, finite
 from hatrix._model.fit import Fit
 from hatrix._simulation.sampling import GaussianDesign
 from hatrix._simulation.truth import read_truth
-from hatrix._statistics.numerics import finite, only, positive
+from hatrix._statistics.numerics import only, positive
 from hatrix._statistics.state import State
 
 

@@ -17,13 +17,13 @@ import numpy as np
 from jax import lax
 
 from hatrix._execution import ArrayLike, Operand, as_arrays, broadcast_batches, data, execute
-from hatrix._kernel import Solution, Status, epsilon, flag, total
+from hatrix._kernel import Solution, Status, epsilon, finite, flag, total
 from hatrix._model.arguments import count
 from hatrix._model.fit import Fit
 from hatrix._model.ols import is_min_norm
 from hatrix._simulation.draws import chi_squares, normals, numbered, read_reps, read_seed
 from hatrix._simulation.truth import Truth, read_parameters, read_truth, with_parameters
-from hatrix._statistics.numerics import finite, root
+from hatrix._statistics.numerics import root
 from hatrix._statistics.state import State
 
 _CONSTANT = ("aliased", "centered", "scale", "nobs", "log_weight")  # the same in every replicate

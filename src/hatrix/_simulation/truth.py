@@ -21,6 +21,7 @@ from hatrix._kernel import (
     Solution,
     Status,
     column_products,
+    finite,
     flag,
     length,
     power_of_two,
@@ -30,7 +31,7 @@ from hatrix._kernel import (
 from hatrix._layouts import solve
 from hatrix._model.arguments import design as design_shape
 from hatrix._model.arguments import per_row
-from hatrix._statistics.numerics import finite, only, positive, root
+from hatrix._statistics.numerics import only, positive, root
 from hatrix._statistics.sandwich import fitted_block
 
 

@@ -17,6 +17,7 @@ from hatrix._kernel import (
     column_products,
     epsilon,
     every,
+    finite,
     is_double,
     length,
     null_basis,
@@ -24,7 +25,7 @@ from hatrix._kernel import (
     row_products,
     total,
 )
-from hatrix._statistics.numerics import finite, only, positive, root
+from hatrix._statistics.numerics import only, positive, root
 from hatrix._statistics.state import State
 
 

@@ -8,9 +8,17 @@ from jax import lax
 
 from hatrix._distributions import f_log_pvalue, f_pvalue
 from hatrix._execution import Array, einsum
-from hatrix._kernel import Solution, epsilon, orthonormalize, over_triangle, row_products, whitener
+from hatrix._kernel import (
+    Solution,
+    epsilon,
+    finite,
+    orthonormalize,
+    over_triangle,
+    row_products,
+    whitener,
+)
 from hatrix._statistics.estimates import is_estimable, is_visible, loadings
-from hatrix._statistics.numerics import finite, only, positive
+from hatrix._statistics.numerics import only, positive
 from hatrix._statistics.state import State
 
 

@@ -14,10 +14,6 @@ def positive(values: jax.Array) -> jax.Array:
     return jnp.where(values > 0, values, 1)
 
 
-def finite(values: jax.Array) -> jax.Array:
-    return jnp.where(jnp.isfinite(values), values, 0)
-
-
 def root(values: jax.Array) -> jax.Array:
     """The square root, and 0 with gradient 0 from 0 down."""
     return jnp.where(values > 0, jnp.sqrt(positive(values)), 0)
