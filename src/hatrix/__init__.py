@@ -1,37 +1,37 @@
 """Thousands to millions of linear models at once, in JAX."""
 
 from hatrix import plot
+from hatrix._distributions.draws import normal
+from hatrix._fitting.fit import Fit
+from hatrix._fitting.gls import gls
+from hatrix._fitting.groups import ols_groups
+from hatrix._fitting.likelihood import information, loglik, score
+from hatrix._fitting.mle import MLE, mle
+from hatrix._fitting.ols import add_intercept, ols
+from hatrix._fitting.projection import Projection, projection
+from hatrix._fitting.rolling import ols_rolling
+from hatrix._fitting.scan import ScanHits, ols_scan
+from hatrix._fitting.stream import PartialFit, ols_stream, partial_fit
+from hatrix._frames.labelled import ols_xarray
 from hatrix._frames.lm import lm
 from hatrix._frames.model import Model
 from hatrix._inference.anova import Anova, anova
 from hatrix._inference.compare import Comparison, compare
 from hatrix._inference.diagnostics import ChiSquareTest, breusch_pagan, durbin_watson, vif
+from hatrix._inference.hypotheses import FTest
 from hatrix._inference.influence import Influence, influence
+from hatrix._inference.linear import Contrast
 from hatrix._inference.manova import Manova, manova
 from hatrix._inference.moderate import Moderated, moderate
 from hatrix._inference.multiple import adjust_pvalues
 from hatrix._kernel import Status
-from hatrix._model.fit import Fit
-from hatrix._model.gls import gls
-from hatrix._model.groups import ols_groups
-from hatrix._model.labelled import ols_xarray
-from hatrix._model.likelihood import information, loglik, score
-from hatrix._model.mle import MLE, mle
-from hatrix._model.ols import add_intercept, ols
-from hatrix._model.projection import Projection, projection
-from hatrix._model.rolling import ols_rolling
-from hatrix._model.scan import ScanHits, ols_scan
-from hatrix._model.stream import PartialFit, ols_stream, partial_fit
+from hatrix._resampling.bootstrap import Bootstrap, bootstrap
+from hatrix._resampling.permutation import PermutationTest, permutation_test
 from hatrix._simulation.averages import Measure
-from hatrix._simulation.bootstrap import Bootstrap, bootstrap
-from hatrix._simulation.draws import normal
 from hatrix._simulation.performance import Performance, performance
-from hatrix._simulation.permutation import PermutationTest, permutation_test
 from hatrix._simulation.power import power, sample_size
 from hatrix._simulation.sampling import GaussianDesign, sample_fits
 from hatrix._simulation.study import simulate
-from hatrix._statistics.estimates import Contrast
-from hatrix._statistics.hypotheses import FTest
 
 __all__ = [
     "MLE",

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import hatrix as hx
-from hatrix._model.describe import text_table
+from hatrix._inference.describe import text_table
 
 MODELS, CHECKED, ROWS = 100_000, 4096, 50
 COEF = np.array([1.0, 2.0, -1.0, 0.5, 0.0])

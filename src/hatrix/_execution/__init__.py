@@ -14,6 +14,7 @@ from hatrix._execution.drivers import evaluate, execute, redo, run
 from hatrix._execution.extras import import_extra
 from hatrix._execution.hardware import cores, on_cpu, require_memory, tile_bytes, tile_options
 from hatrix._execution.operands import ABSENT, Operand, broadcast_batches, data
+from hatrix._execution.options import choice, count
 from hatrix._execution.products import einsum, fused_sums, once
 from hatrix._execution.progress import progress_bar
 from hatrix._execution.sharding import partitions, vary_like
@@ -27,9 +28,11 @@ __all__ = [
     "aligned_empty",
     "as_arrays",
     "broadcast_batches",
+    "choice",
     "compile_for_threads",
     "concrete",
     "cores",
+    "count",
     "data",
     "einsum",
     "evaluate",

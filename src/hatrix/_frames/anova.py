@@ -10,15 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from hatrix._execution import require_memory
-from hatrix._frames.design import Block
+from hatrix._execution import choice, require_memory
+from hatrix._frames.design import Product
 from hatrix._frames.fitted import Fitted, tidy
 from hatrix._frames.formula import Term
 from hatrix._frames.sample import Sample
 from hatrix._frames.table import Frame, Repeated
 from hatrix._inference.anova import anova as anova_of_fit
 from hatrix._inference.manova import manova as manova_of_rows
-from hatrix._model.arguments import choice
 
 NOTES = (
     "",
@@ -73,7 +72,7 @@ def _notes(values: dict[str, Any], failed: np.ndarray) -> Repeated:
     return Repeated(NOTES, np.select([*reasons, np.isnan(values["pvalue"])], [4, 2, 1, 3]))
 
 
-def _terms(fitted: Fitted, type: int) -> tuple[dict[Term, list[Block]], dict[Any, Any]]:
+def _terms(fitted: Fitted, type: int) -> tuple[dict[Term, list[Product]], dict[Any, Any]]:
     """The blocks of each term, and the columns of each but the intercept."""
     choice("type", type, (1, 2, 3))
     blocks = fitted.design.code_terms(share=False)
@@ -85,7 +84,7 @@ def _terms(fitted: Fitted, type: int) -> tuple[dict[Term, list[Block]], dict[Any
 
 
 def _recoded(
-    fitted: Fitted, sample: Sample, blocks: dict[Term, list[Block]], type: int
+    fitted: Fitted, sample: Sample, blocks: dict[Term, list[Product]], type: int
 ) -> Iterator[tuple[Any, Sample, np.ndarray]]:
     """An index of responses that share a design for these tests, their sample, and that design."""
     design = fitted.design

@@ -15,7 +15,7 @@ from hatrix._frames.formula import Formula, Term
 from hatrix._frames.table import Series, example_of_text
 
 Values = dict[str, Numbers | Categories]
-Block = tuple[tuple[str, bool], ...]
+Product = tuple[tuple[str, bool], ...]
 """A product of variables, each with whether it is a factor reduced to its contrasts."""
 
 
@@ -47,7 +47,7 @@ class Design:
             for parts in itertools.product(*(self._names(*part) for part in reversed(block)))
         ]
 
-    def code_terms(self, share: bool) -> dict[Term, list[Block]]:
+    def code_terms(self, share: bool) -> dict[Term, list[Product]]:
         """The blocks of each term.
 
         A term spans the contrasts of every subset of its factors, times its covariates. It leaves
@@ -68,7 +68,7 @@ class Design:
             )
         return blocks
 
-    def width(self, blocks: Sequence[Block]) -> int:
+    def width(self, blocks: Sequence[Product]) -> int:
         def count(name: str, reduced: bool) -> int:
             value = self.values[name]
             if isinstance(value, Numbers):
@@ -103,7 +103,7 @@ class Design:
         return list(np.c_[matrix, np.full(len(matrix), np.nan)].take(value.codes, 1))
 
     def matrix(
-        self, values: Values, n: int, blocks: Mapping[Term, list[Block]] | None = None
+        self, values: Values, n: int, blocks: Mapping[Term, list[Product]] | None = None
     ) -> np.ndarray:
         """`(n, p)`, with NaN in each incomplete row."""
         return self.multiply(functools.partial(self.columns, values), (n,), blocks)
@@ -112,7 +112,7 @@ class Design:
         self,
         columns: Callable[[str, bool], Sequence[np.ndarray]],
         shape: tuple[int, ...],
-        blocks: Mapping[Term, list[Block]] | None = None,
+        blocks: Mapping[Term, list[Product]] | None = None,
     ) -> np.ndarray:
         """`(*shape, p)`: the products in each block. The first variable varies fastest, as in R."""
         flat = list(itertools.chain(*(blocks or self.blocks).values()))
@@ -169,7 +169,7 @@ def _times(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return np.where(np.isnan(product) & ~np.isnan(a) & ~np.isnan(b), np.inf, product)
 
 
-def _merge(pieces: list[dict[str, bool]]) -> list[Block]:
+def _merge(pieces: list[dict[str, bool]]) -> list[Product]:
     """A block and the same block times a factor's contrasts are that block times its indicators."""
     for small, large in itertools.permutations(pieces, 2):
         extra = [name for name in large if name not in small]

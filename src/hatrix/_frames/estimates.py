@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from hatrix._fitting.fit import Fit
 from hatrix._frames.fitted import Fitted
 from hatrix._frames.hypotheses import read_hypotheses
 from hatrix._frames.sample import Sample, pad, padded_size
 from hatrix._frames.table import Frame, Repeated
 from hatrix._inference.compare import compare as compare_fits
-from hatrix._model.describe import status_in_words
-from hatrix._model.fit import Fit
+from hatrix._inference.describe import status_in_words
 
 Columns = dict[str, Any]
 STATISTICS = ("rank", "df_resid", "rss", "r2", "adj_r2", "fvalue", "df_model", "f_pvalue")

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from hatrix._execution import require_memory
+from hatrix._fitting.fit import Fit
 from hatrix._frames.design import Design
 from hatrix._frames.sample import Sample
 from hatrix._frames.table import Frame, Repeated, Writer
-from hatrix._model.fit import Fit
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

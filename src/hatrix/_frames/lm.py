@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from hatrix._execution import ArrayLike
+from hatrix._fitting.ols import check_covariance
 from hatrix._frames.design import Design
 from hatrix._frames.expressions import Categories
 from hatrix._frames.fitted import Fitted
@@ -16,7 +17,6 @@ from hatrix._frames.model import Model
 from hatrix._frames.responses import from_formula, from_matrix
 from hatrix._frames.sample import Sample, as_names, read_numbers, read_offset
 from hatrix._frames.table import Frame, Table, example_of_text, factorize, is_numeral
-from hatrix._model.ols import check_covariance
 
 
 def lm(

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from hatrix._execution import ArrayLike
+from hatrix._fitting.fit import Fit
 from hatrix._frames import anova, estimates, means, rows
 from hatrix._frames.fitted import Fitted
 from hatrix._frames.means import Names
 from hatrix._frames.summary import Summary, summarize
 from hatrix._frames.table import Frame
-from hatrix._model.fit import Fit
 
 
 class Model:

@@ -10,7 +10,7 @@ from hatrix._execution import as_arrays
 from hatrix._frames.expressions import Categories, Expression
 from hatrix._frames.extras import nw
 from hatrix._frames.table import Series, Table, as_numbers, as_series, is_numeral
-from hatrix._model.arguments import response
+from hatrix._layouts.problem import response
 
 
 def from_formula(

@@ -5,13 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from hatrix._execution import require_memory
+from hatrix._execution import choice, require_memory
+from hatrix._fitting.fit import Fit
 from hatrix._frames.estimates import Columns
 from hatrix._frames.fitted import Fitted, tidy
 from hatrix._frames.sample import pad, padded_size, read_numbers, read_offset
 from hatrix._frames.table import Frame, Repeated, Table
-from hatrix._model.arguments import choice
-from hatrix._model.fit import Fit
 
 
 def _by_row(

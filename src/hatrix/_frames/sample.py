@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
+from hatrix._fitting.fit import Fit
+from hatrix._fitting.groups import ols_groups
+from hatrix._fitting.ols import ols
 from hatrix._frames.expressions import Categories
 from hatrix._frames.formula import Formula
 from hatrix._frames.groups import Groups
 from hatrix._frames.responses import from_formula
 from hatrix._frames.table import Series, Table, as_numbers
 from hatrix._inference.influence import Influence, influence
-from hatrix._model.fit import Fit
-from hatrix._model.groups import ols_groups
-from hatrix._model.ols import ols
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,7 +8,7 @@ import numpy as np
 
 from hatrix._frames.estimates import coefficients
 from hatrix._frames.fitted import Fitted
-from hatrix._model.describe import flag_counts, status_in_words, text_table
+from hatrix._inference.describe import flag_counts, status_in_words, text_table
 
 _MOST_ROWS = 60
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from hatrix._frames.extras import nw, pd
-from hatrix._model.labels import encode
+from hatrix._layouts.labels import encode
 
 Frame: TypeAlias = Any
 """A pandas or polars data frame, an Arrow table, or as input a dict of columns."""

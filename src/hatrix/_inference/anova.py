@@ -9,14 +9,14 @@ import jax.numpy as jnp
 
 from hatrix._distributions import f_log_pvalue, f_pvalue
 from hatrix._execution import Array, einsum
+from hatrix._fitting.fit import Fit, apply, require_fit
+from hatrix._inference import summaries
+from hatrix._inference.estimate import Estimate
+from hatrix._inference.hypotheses import dimension, f_statistic
+from hatrix._inference.numerics import only, positive
 from hatrix._inference.tables import describe_terms
 from hatrix._inference.terms import TermTest, plan_tests, read_terms, term_bases
 from hatrix._kernel import Solution, error_tolerance, length, row_products, triangular_factor
-from hatrix._model.fit import Fit, apply, require_fit
-from hatrix._statistics import summaries
-from hatrix._statistics.hypotheses import dimension, f_statistic
-from hatrix._statistics.numerics import only, positive
-from hatrix._statistics.state import State
 
 
 @jax.tree_util.register_dataclass
@@ -88,7 +88,7 @@ def effects_along(solution: Solution, bases: jax.Array) -> jax.Array:
     )
 
 
-def _table(state: State, *, plan: tuple[TermTest, ...]) -> tuple[jax.Array, ...]:
+def _table(state: Estimate, *, plan: tuple[TermTest, ...]) -> tuple[jax.Array, ...]:
     solution = state.solution
     bases, ambiguous = term_bases(solution, plan)
     along, good = effects_along(solution, bases), ~solution.failed[:, None]

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 
 from hatrix._distributions import chi2_pvalue, f_log_pvalue, f_pvalue
 from hatrix._execution import Array, Operand
+from hatrix._fitting.fit import Fit, apply, precision, require_fit
+from hatrix._inference.estimate import Estimate
+from hatrix._inference.numerics import only, positive
 from hatrix._kernel import error_tolerance
-from hatrix._model.fit import Fit, apply, precision, require_fit
-from hatrix._statistics.numerics import only, positive
-from hatrix._statistics.state import State
 
 
 class Comparison(NamedTuple):
@@ -46,7 +46,7 @@ def compare(fit: Fit, other: Fit) -> Comparison:
     return apply(fit, _compare, Operand(other._state, len(other.shape)))
 
 
-def _compare(one: State, two: State) -> Comparison:
+def _compare(one: Estimate, two: Estimate) -> Comparison:
     a, b = one.solution, two.solution
     rss_a, rss_b = a.rss, b.rss * (b.scale / a.scale) ** 2
     larger = one.rank > two.rank

@@ -9,16 +9,16 @@ import numpy as np
 
 from hatrix._distributions import chi2_pvalue
 from hatrix._execution import Array, ArrayLike, Operand, as_arrays, data, execute
+from hatrix._fitting.ols import add_intercept, on_fitted_rows
+from hatrix._inference import summaries
+from hatrix._inference.estimate import Estimate
+from hatrix._inference.linear import is_estimable
+from hatrix._inference.numerics import only, positive
+from hatrix._inference.sandwich import consecutive, fitted_block
 from hatrix._inference.terms import Columns, read_terms
 from hatrix._kernel import Solution, length, orthonormalize, rank_tolerance, triangular_factor
 from hatrix._layouts import solve
-from hatrix._model.arguments import design, read_problem
-from hatrix._model.ols import add_intercept, on_fitted_rows
-from hatrix._statistics import summaries
-from hatrix._statistics.estimates import is_estimable
-from hatrix._statistics.numerics import only, positive
-from hatrix._statistics.sandwich import consecutive, fitted_block
-from hatrix._statistics.state import State
+from hatrix._layouts.problem import design, read_problem
 
 
 class ChiSquareTest(NamedTuple):
@@ -103,7 +103,7 @@ def _relative_squares(solution: Solution, *rows: Any, omit: bool) -> tuple[jax.A
 
 
 def _breusch_pagan(auxiliary: Solution, *, studentize: bool) -> ChiSquareTest:
-    state = State(auxiliary)
+    state = Estimate(auxiliary)
     df = summaries.df_model(state)
     original = auxiliary.mss * auxiliary.scale**2 / 2
     statistic = only(df > 0, auxiliary.nobs * summaries.r2(state) if studentize else original)

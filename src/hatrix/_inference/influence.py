@@ -6,14 +6,14 @@ import jax
 import jax.numpy as jnp
 
 from hatrix._execution import Array, ArrayLike, einsum
+from hatrix._fitting.groups import by_size, read_groups
+from hatrix._fitting.ols import on_fitted_rows
+from hatrix._inference.estimate import Estimate
+from hatrix._inference.numerics import only, positive, root
+from hatrix._inference.sandwich import fitted_block, leverages
 from hatrix._kernel import Block, Solution, column_products, length, rank_tolerance, row_products
 from hatrix._layouts import solve_groups
-from hatrix._model.arguments import Problem, read_problem
-from hatrix._model.groups import by_size, read_groups
-from hatrix._model.ols import on_fitted_rows
-from hatrix._statistics.numerics import only, positive, root
-from hatrix._statistics.sandwich import fitted_block, leverages
-from hatrix._statistics.state import State
+from hatrix._layouts.problem import Problem, read_problem
 
 
 class Influence(NamedTuple):
@@ -58,7 +58,7 @@ def influence(
 
 def _influence(solution: Solution, *rows: Any, omit: bool) -> Influence:
     block, Q, residuals = fitted_block(solution, *rows, omit=omit)
-    state = State(solution)
+    state = Estimate(solution)
     leverage, pinned = leverages(block, Q)
     used = (block.ones() > 0) & ~solution.failed[:, None]
     left, df = jnp.where(pinned, 1, 1 - leverage), state.df[:, None]

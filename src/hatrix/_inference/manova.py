@@ -8,16 +8,16 @@ import jax
 import jax.numpy as jnp
 
 from hatrix._distributions import f_pvalue
-from hatrix._execution import Array, ArrayLike, Operand, as_arrays, data, einsum, execute
+from hatrix._execution import Array, ArrayLike, Operand, as_arrays, choice, data, einsum, execute
 from hatrix._inference.anova import effects_along
+from hatrix._inference.estimate import Estimate
+from hatrix._inference.hypotheses import dimension
+from hatrix._inference.numerics import only, positive
 from hatrix._inference.tables import describe_terms
 from hatrix._inference.terms import TermTest, plan_tests, read_terms, term_bases
 from hatrix._kernel import Solution
 from hatrix._layouts import solve
-from hatrix._model.arguments import choice, design, read_problem, response
-from hatrix._statistics.hypotheses import dimension
-from hatrix._statistics.numerics import only, positive
-from hatrix._statistics.state import State
+from hatrix._layouts.problem import design, read_problem, response
 
 TESTS = ("pillai", "wilks", "hotelling_lawley", "roy")
 
@@ -108,7 +108,7 @@ def _table(joint: Solution, each: Solution, *, plan: tuple[TermTest, ...], test:
     white = einsum("btwk,bkl->btwl", along, joint.live_inverse[:, p:, p:])
     ratio = einsum("btwk,btwl->btkl", white, white)  # similar to E⁻¹H
 
-    df, df_resid = dimension(bases), State(first).df
+    df, df_resid = dimension(bases), Estimate(first).df
     counts = (positive(a).astype(ratio.dtype) for a in (df, df_resid[:, None]))
     statistic, odds, df_num, df_den = _approximate(test, ratio, *counts)
     sound = ~joint.failed & ~joint.aliased[:, p:].any(-1)

@@ -13,11 +13,11 @@ from jax import lax
 from jax.scipy.special import digamma, polygamma
 
 from hatrix._execution import Array, ArrayLike, Operand, data, execute
+from hatrix._fitting.fit import Fit, apply, linear_rows, require_fit
+from hatrix._inference import linear
+from hatrix._inference.estimate import Estimate
+from hatrix._inference.numerics import only, positive
 from hatrix._kernel import finite, length
-from hatrix._model.fit import Fit, apply, linear_rows, require_fit
-from hatrix._statistics import estimates
-from hatrix._statistics.numerics import only, positive
-from hatrix._statistics.state import State
 
 
 class Moderated(NamedTuple):
@@ -54,7 +54,7 @@ def moderate(fit: Fit, L: ArrayLike = None) -> Moderated:
     return Moderated._make([*tests, prior[0][()], prior[1][()]])
 
 
-def _evidence(state: State) -> tuple[jax.Array, ...]:
+def _evidence(state: Estimate) -> tuple[jax.Array, ...]:
     """log s², its df, and the mean and variance of log χ²/df."""
     solution = state.solution
     df = state.df.astype(solution.rss.dtype)
@@ -94,7 +94,7 @@ def _inverse_trigamma(x: jax.Array) -> jax.Array:
     return lax.fori_loop(0, 8, step, 1 / x + jnp.minimum(0.5, 1 / jnp.sqrt(x)))
 
 
-def _moderate(state: State, prior: tuple, L: jax.Array | None, *, min_norm: bool) -> tuple:
+def _moderate(state: Estimate, prior: tuple, L: jax.Array | None, *, min_norm: bool) -> tuple:
     solution, (df_prior, _, log_s2_prior, pooled_df) = state.solution, prior
     defined = (~solution.failed | (solution.nobs == 0)) & ~jnp.isnan(df_prior)
     own = jnp.where(jnp.isfinite(df_prior), state.df / positive(finite(df_prior) + state.df), 0)
@@ -102,9 +102,7 @@ def _moderate(state: State, prior: tuple, L: jax.Array | None, *, min_norm: bool
     unit = jnp.exp(finite(log_s2_prior) / 2)
     sigma = unit * jnp.sqrt(1 - own + own * state.variance * (solution.scale / unit) ** 2)
     df = only(defined, jnp.minimum(state.df + df_prior, pooled_df))
-    reported = estimates.reported(solution, L, min_norm)
-    estimate = only(reported, estimates.point_estimates(solution, L))
-    error = only(
-        reported & defined[:, None], length(estimates.loadings(solution, L)) * sigma[:, None]
-    )
-    return *estimates.t_tests(estimate, error, df[:, None])[:-1], only(defined, sigma * sigma), df
+    reported = linear.reported(solution, L, min_norm)
+    estimate = only(reported, linear.point_estimates(solution, L))
+    error = only(reported & defined[:, None], length(linear.loadings(solution, L)) * sigma[:, None])
+    return *linear.t_tests(estimate, error, df[:, None])[:-1], only(defined, sigma * sigma), df

@@ -3,8 +3,15 @@
 import jax
 import numpy as np
 
-from hatrix._execution import Array, ArrayLike, as_arrays, is_traced, namespace, working_dtype
-from hatrix._model.arguments import choice
+from hatrix._execution import (
+    Array,
+    ArrayLike,
+    as_arrays,
+    choice,
+    is_traced,
+    namespace,
+    working_dtype,
+)
 
 
 def adjust_pvalues(p: ArrayLike, method: str = "bh", *, axis: int | None = None) -> Array:

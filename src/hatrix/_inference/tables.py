@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from hatrix._execution import is_traced
-from hatrix._model.describe import text_table
+from hatrix._inference.describe import text_table
 
 
 def describe_terms(table: Any, fields: Sequence[str]) -> str:

@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from hatrix._execution import choice
+from hatrix._inference.hypotheses import dimension
 from hatrix._kernel import Solution, orthonormalize, rank_tolerance, triangular_factor
-from hatrix._model.arguments import choice
-from hatrix._statistics.hypotheses import dimension
 
 Columns = tuple[int, ...]
 

@@ -16,6 +16,7 @@ from hatrix._kernel.columns import (
     weighted_sums,
 )
 from hatrix._kernel.derivative import Perturbation, dense_perturbation, solution_tangent
+from hatrix._kernel.digest import Digest, digest_quickly, digest_stably, merge, solve_digest
 from hatrix._kernel.exact import power_of_two
 from hatrix._kernel.limits import epsilon, error_tolerance, is_double, rank_tolerance
 from hatrix._kernel.moments import Moments, Totals
@@ -31,7 +32,6 @@ from hatrix._kernel.subspace import (
     triangular_factor,
     whitener,
 )
-from hatrix._kernel.summary import Summary, merge, solve_summary, summarize, summarize_quickly
 
 __all__ = [
     "FAILED",
@@ -39,16 +39,18 @@ __all__ = [
     "Basis",
     "Block",
     "DenseRows",
+    "Digest",
     "Moments",
     "Perturbation",
     "RaggedRows",
     "Rows",
     "Solution",
     "Status",
-    "Summary",
     "Totals",
     "column_products",
     "dense_perturbation",
+    "digest_quickly",
+    "digest_stably",
     "epsilon",
     "error_tolerance",
     "every",
@@ -70,12 +72,10 @@ __all__ = [
     "row_products",
     "solution_tangent",
     "solve_carefully",
+    "solve_digest",
     "solve_moments",
     "solve_on_basis",
     "solve_quickly",
-    "solve_summary",
-    "summarize",
-    "summarize_quickly",
     "total",
     "triangular_factor",
     "weighted_sums",

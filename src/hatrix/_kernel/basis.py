@@ -9,7 +9,7 @@ from jax import lax
 
 from hatrix._execution import einsum, fused_sums
 from hatrix._kernel.columns import FUSED, column_products, diagonal, finite, row_products
-from hatrix._kernel.design import Design
+from hatrix._kernel.design import FactoredDesign
 from hatrix._kernel.eliminate import eliminate
 from hatrix._kernel.exact import accurate_product, accurate_residual
 from hatrix._kernel.limits import in_range, is_double, sum_error
@@ -22,7 +22,7 @@ from hatrix._kernel.solution import Solution
 class Basis(NamedTuple):
     """One design, ready for its responses. Every array has a leading model axis of length 1."""
 
-    design: Design
+    design: FactoredDesign
     readers: jax.Array
     """`(1, n, p+2)`: W·[Q, the constant's residual, 1]."""
     bound: jax.Array
@@ -111,7 +111,7 @@ def make_basis(block: Block, solution: Solution) -> Basis:
     counted = totals(block)
     mean = block.weighted(X).sum(1, keepdims=True) / counted.weight[:, None, None]
     spread = block.weighted(block.kept(X - mean) ** 2).sum(1)
-    design = Design(
+    design = FactoredDesign(
         vectors=inverse.swapaxes(1, 2),
         aliased=solution.aliased,
         centered=solution.centered,

@@ -30,7 +30,7 @@ from hatrix._kernel.solution import Solution, Status, finish, flag, scale_null_v
 
 MAX_PASSES = 16  # 2 or 3 are usual, and designs at the limit of the precision have taken 6
 SEPARATED = 32  # a column is resolved when its squared length shrinks by less than this in a pass
-SUMMARY_SLACK = 4  # summaries are rounded more often than the rows that they stand for
+DIGEST_SLACK = 4  # digests are rounded more often than the rows that they stand for
 
 # After X come three columns that eliminate nothing: the constant, y, and y about its baseline.
 CONSTANT, RESPONSE, BASELINE = -3, -2, -1
@@ -45,13 +45,13 @@ class _State(NamedTuple):
     done: jax.Array  # (b,)
 
 
-def solve_carefully(rows: Rows, summarized: Totals | None = None) -> Solution:
+def solve_carefully(rows: Rows, digested: Totals | None = None) -> Solution:
     """Solve any models. Rows that only stand for others come with the totals of those."""
     units, status = find_units(rows)
     mean, totals = response_mean(rows, units)
     tolerance = rank_tolerance(mean.dtype)
-    if summarized is not None:
-        totals, tolerance = summarized, tolerance * SUMMARY_SLACK
+    if digested is not None:
+        totals, tolerance = digested, tolerance * DIGEST_SLACK
     state = _orthogonalize(rows, units, mean, tolerance)
     p = len(state.effects)
 

@@ -13,7 +13,7 @@ from hatrix._kernel.moments import Moments, Totals
 from hatrix._kernel.solution import scale_null_vectors
 
 
-class Design(NamedTuple):
+class FactoredDesign(NamedTuple):
     """All that solving for a response needs to know about X. The model axis is last."""
 
     vectors: jax.Array
@@ -37,7 +37,7 @@ class Design(NamedTuple):
     trusted: jax.Array
 
 
-def factor_design(moments: Moments, origin: jax.Array, error: float) -> Design:
+def factor_design(moments: Moments, origin: jax.Array, error: float) -> FactoredDesign:
     """Factor XᵀX = C + N·x̄x̄ᵀ without forming the sum, which would round the centred part C away.
 
     Eliminating in C gives combinations u of the columns whose centred parts are orthogonal, with
@@ -80,7 +80,7 @@ def factor_design(moments: Moments, origin: jax.Array, error: float) -> Design:
         & (~found.skipped | every(found.cross * found.cross <= noise, 1))
     )
     sound = empty | (in_range(lengths * lengths) & jnp.where(aliased, exact, clear))
-    return Design(
+    return FactoredDesign(
         vectors=jnp.where(aliased[:, None], scale_null_vectors(vectors, terms), vectors),
         aliased=aliased,
         centered=centered,

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from hatrix._kernel.columns import every, times, total
-from hatrix._kernel.design import Design
+from hatrix._kernel.design import FactoredDesign
 from hatrix._kernel.limits import coef_yardstick, error_tolerance, in_range, rank_tolerance
 from hatrix._kernel.solution import Solution, Status, finish, flag
 
@@ -34,7 +34,7 @@ class _Attempt(NamedTuple):
 
 
 def solve_response(
-    design: Design,
+    design: FactoredDesign,
     response: Projected,
     project_residual: Callable[[jax.Array], Projected] | None,
     error: float,

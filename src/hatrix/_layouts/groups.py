@@ -9,7 +9,7 @@ import numpy as np
 from hatrix._execution import Array, Operand, evaluate, is_traced, namespace
 from hatrix._kernel import Block, Solution, dense_perturbation, solution_tangent
 from hatrix._layouts.dense import moving_rows
-from hatrix._layouts.tables import Table
+from hatrix._layouts.tables import LongTable
 
 
 class Grouping(NamedTuple):
@@ -47,7 +47,7 @@ def _solve(*operands: Operand, omit: bool, **_: bool) -> Solution:
     *rows, grouping = operands
     batch = np.broadcast_shapes(*(operand.batch for operand in operands))
     (_, order, count), start = grouping.value, grouping.value.start
-    table = Table(rows, batch, order.shape[-1] / max(count.shape[-1], 1), omit, order)
+    table = LongTable(rows, batch, order.shape[-1] / max(count.shape[-1], 1), omit, order)
     return table.redo_carefully(*table.solve_quickly(start, count), start, count)
 
 

@@ -17,25 +17,25 @@ from jax import lax
 from hatrix._execution import Array, Operand, evaluate, namespace, redo, run
 from hatrix._kernel import (
     Block,
+    Digest,
     Moments,
     Solution,
     Status,
-    Summary,
     Totals,
+    digest_stably,
     fail,
     finite,
     flag,
     merge,
     read_block,
     row_failures,
+    solve_digest,
     solve_moments,
-    solve_summary,
-    summarize,
 )
-from hatrix._layouts.tables import Table
+from hatrix._layouts.tables import LongTable
 from hatrix._layouts.windows import cut, window_sums, window_tangent
 
-REREAD = 1024  # a hard window of up to this many rows is read again; a longer one is summarized
+REREAD = 1024  # a hard window of up to this many rows is read again; a longer one is digested
 
 
 def solve_rolling(
@@ -58,14 +58,14 @@ def _solve(*rows: Operand, window: int, min_rows: int, omit: bool, **_: bool) ->
     short = stretches[1].value <= REREAD
     if window > REREAD:
         held = Operand((solved, trusted | short), ndim + 1)
-        solved = redo(_summarized, solved, (trusted | short).all(-1), stretches[0], held, **options)
+        solved = redo(_digested, solved, (trusted | short).all(-1), stretches[0], held, **options)
 
     def flatten(leaf: Array) -> Array:
         return leaf.reshape(*batch, len(end), *leaf.shape[ndim + 2 :])
 
     solved, trusted = jax.tree.map(flatten, (solved, trusted | ~short))
     if namespace(trusted) is jnp or not trusted.all():
-        table = Table(rows, batch, min(window, REREAD), omit)
+        table = LongTable(rows, batch, min(window, REREAD), omit)
         solved = table.redo_carefully(solved, trusted, end - count, count)
     return jax.tree.map(lambda leaf: leaf[(slice(None),) * ndim + (slice(n),)], solved)
 
@@ -116,34 +116,34 @@ def _from_sums(windows: tuple[jax.Array, ...]) -> tuple[Solution, jax.Array]:
     return fail(solved._replace(nobs=jnp.where(due, nobs, 0)), failures), trusted | (failures != 0)
 
 
-def _summarized(stretches: Any, held: tuple[Solution, jax.Array], *, omit: bool) -> Solution:
-    """The same heads and tails, as summaries that merge in place of sums that add."""
+def _digested(stretches: Any, held: tuple[Solution, jax.Array], *, omit: bool) -> Solution:
+    """The same heads and tails, as digests that merge in place of sums that add."""
 
-    def combine(left: Summary, right: Summary) -> Summary:
+    def combine(left: Digest, right: Digest) -> Digest:
         return merge(jax.tree.map(lambda a, b: jnp.stack([a, b], 2), left, right))
 
-    def running(rows: Any, reverse: bool) -> Summary:
+    def running(rows: Any, reverse: bool) -> Digest:
         block = read_block(*rows, omit=omit)
         shape = held[1].shape
 
         def singly(a: jax.Array) -> jax.Array:
             return jnp.broadcast_to(a, shape + a.shape[2:]).reshape(-1, 1, *a.shape[2:])
 
-        each = summarize(jax.tree.map(singly, block))
+        each = digest_stably(jax.tree.map(singly, block))
         each = jax.tree.map(lambda a: a.reshape(shape + a.shape[1:]), each)
         return _scan(combine, each, reverse)
 
     tails = jax.tree.map(lambda a: jnp.roll(a.at[:, 0].set(0), -1, 1), running(stretches[0], True))
     windows = Operand(combine(tails, running(stretches[1], False)), 2)
-    return redo(solve_summary, *held, windows, scratch=32 * tails.origin.shape[-1] ** 2)
+    return redo(solve_digest, *held, windows, scratch=32 * tails.origin.shape[-1] ** 2)
 
 
-def _scan(combine: Any, parts: Summary, reverse: bool) -> Summary:
+def _scan(combine: Any, parts: Digest, reverse: bool) -> Digest:
     """Running merges along axis 1 by doubling, so that rounding and code stay small."""
     size = parts.nobs.shape[1]
     position = jnp.arange(size)[::-1] if reverse else jnp.arange(size)
 
-    def double(level: jax.Array, sums: Summary) -> Summary:
+    def double(level: jax.Array, sums: Digest) -> Digest:
         reach = 1 << level
 
         def earlier(a: jax.Array) -> jax.Array:

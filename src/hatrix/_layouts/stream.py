@@ -1,4 +1,4 @@
-"""Rows that arrive in chunks, of which only a summary is kept."""
+"""Rows that arrive in chunks, of which only a digest is kept."""
 
 import math
 from collections.abc import Sequence
@@ -8,23 +8,23 @@ import jax
 import numpy as np
 
 from hatrix._execution import Operand, redo, run, tile_bytes
-from hatrix._kernel import Summary, merge, read_block, summarize, summarize_quickly
+from hatrix._kernel import Digest, digest_quickly, digest_stably, merge, read_block
 
 SPAN = 512  # rows in one Householder factorisation, which then stays in cache
-RADIX = 16  # summaries in one merge
+RADIX = 16  # digests in one merge
 
 
-class SummaryTree:
-    """Merges summaries in a balanced tree, so that rounding and memory grow as log n."""
+class DigestTree:
+    """Merges digests in a balanced tree, so that rounding and memory grow as log n."""
 
     def __init__(self, batch: tuple[int, ...]) -> None:
-        self.batch, self.levels = batch, list[Summary]()
+        self.batch, self.levels = batch, list[Digest]()
 
-    def _join(self, parts: Sequence[Summary]) -> Summary:
+    def _join(self, parts: Sequence[Digest]) -> Digest:
         return jax.tree.map(lambda *leaves: np.concatenate(leaves, len(self.batch)), *parts)
 
-    def _merge(self, parts: Summary) -> Summary:
-        """Each `RADIX` of the `parts (..., k)` as one. Summaries of no rows fill the last."""
+    def _merge(self, parts: Digest) -> Digest:
+        """Each `RADIX` of the `parts (..., k)` as one. Digests of no rows fill the last."""
         axis = len(self.batch)
 
         def fold(leaf: np.ndarray) -> np.ndarray:
@@ -34,7 +34,7 @@ class SummaryTree:
 
         return run(merge, Operand(jax.tree.map(fold, parts), axis + 1))
 
-    def add(self, parts: Summary, level: int = 0) -> None:
+    def add(self, parts: Digest, level: int = 0) -> None:
         """Take in `parts (..., k)`."""
         if level == len(self.levels):
             self.levels.append(parts)
@@ -49,7 +49,7 @@ class SummaryTree:
                 self._merge(jax.tree.map(lambda a: a[(*before, slice(full))], waiting)), level + 1
             )
 
-    def result(self) -> Summary:
+    def result(self) -> Digest:
         parts = self._join(self.levels)
         while parts.nobs.shape[-1] > 1:
             parts = self._merge(parts)
@@ -59,7 +59,7 @@ class SummaryTree:
 class RowBuffer:
     """Collects chunks of any size, and summarizes them in blocks of one shape."""
 
-    def __init__(self, tree: SummaryTree, p: int, dtype: np.dtype, omit: bool) -> None:
+    def __init__(self, tree: DigestTree, p: int, dtype: np.dtype, omit: bool) -> None:
         self.tree, self.omit, self.filled, self.weighted = tree, omit, 0, False
         rows = 2 * tile_bytes() // (max(math.prod(tree.batch), 1) * (p + 2) * dtype.itemsize)
         self.span = max(min(SPAN, rows), 4 * (p + 2))
@@ -96,16 +96,16 @@ class RowBuffer:
         scratch = 3 * self.span * self.columns[0].shape[-1] * self.columns[0].itemsize
         rows, options = [*map(cut, self.columns)], {"scratch": scratch, "omit": self.omit}
         if self.filled < self.size:  # a short stream need not compile both ways
-            self.tree.add(run(_summarize, *rows, **options))
+            self.tree.add(run(_digest_stably, *rows, **options))
         else:
-            quick = run(_summarize_quickly, *rows[: 2 + self.weighted], **options)
-            self.tree.add(redo(_summarize, *quick, *rows, **options))
+            quick = run(_digest_quickly, *rows[: 2 + self.weighted], **options)
+            self.tree.add(redo(_digest_stably, *quick, *rows, **options))
         self.filled = 0
 
 
-def _summarize_quickly(*rows: Any, omit: bool) -> tuple[Summary, jax.Array]:
-    return summarize_quickly(read_block(*rows, omit=omit))
+def _digest_quickly(*rows: Any, omit: bool) -> tuple[Digest, jax.Array]:
+    return digest_quickly(read_block(*rows, omit=omit))
 
 
-def _summarize(*rows: Any, omit: bool) -> Summary:
-    return summarize(read_block(*rows, omit=omit))
+def _digest_stably(*rows: Any, omit: bool) -> Digest:
+    return digest_stably(read_block(*rows, omit=omit))

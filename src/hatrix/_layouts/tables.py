@@ -25,7 +25,7 @@ from hatrix._kernel import RaggedRows, Solution, read_block, solve_carefully, so
 COPIED = 1 << 16  # rows that a thread copies at a time
 
 
-class Table:
+class LongTable:
     """The `rows` (X, y, weights, offset) of each member of a batch, one member after another.
 
     `order (..., n)` rearranges each member's rows. `typical` is about the length of a range.

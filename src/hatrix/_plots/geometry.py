@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from hatrix._execution import ArrayLike
+from hatrix._fitting.projection import projection
 from hatrix._frames.model import Model
-from hatrix._model.projection import projection
 from hatrix._plots.canvas import Axes, literal, new_axes, unwrap
 
 _DEPTH = np.array([0.5, 0.4])  # where a unit step into the page lands

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from hatrix._fitting.fit import Fit
 from hatrix._frames.model import Model
 from hatrix._inference.multiple import adjust_pvalues
-from hatrix._model.fit import Fit
 from hatrix._plots.canvas import CROWD, GUIDE, Axes, column_of, literal, new_axes, scatter
 
 

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from hatrix._execution import ArrayLike, as_arrays, concrete
-from hatrix._model.describe import text_table
+from hatrix._inference.describe import text_table
 from hatrix._simulation.averages import Measure, Tally
 from hatrix._simulation.conditions import Conditions, read_conditions
 from hatrix._simulation.plot import label, plot_measure

@@ -22,12 +22,12 @@ from hatrix._execution import (
     execute,
     is_traced,
 )
+from hatrix._fitting.fit import Fit
+from hatrix._inference.estimate import Estimate
+from hatrix._inference.numerics import only, positive
 from hatrix._kernel import epsilon, finite
-from hatrix._model.fit import Fit
 from hatrix._simulation.sampling import GaussianDesign
 from hatrix._simulation.truth import read_truth
-from hatrix._statistics.numerics import only, positive
-from hatrix._statistics.state import State
 
 
 def power(
@@ -100,7 +100,7 @@ def _read_test(
             raise ValueError(f"{name} must lie between 0 and 1, but got {rate}.")
     truth = read_truth(X, coef, sigma2, weights).solution
     rank = (~truth.aliased).sum(-1, dtype=np.int32)
-    fit = Fit(State(truth._replace(nobs=rank + 1)))  # on one residual df, `rss` serves as σ²
+    fit = Fit(Estimate(truth._replace(nobs=rank + 1)))  # on one residual df, `rss` serves as σ²
     test = fit.f_test(L, value)
     broadcast_batches(test=test.df.shape, **{name: a.shape for name, a in arrays.items()})
     dtype = test.fvalue.dtype

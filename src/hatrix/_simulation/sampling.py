@@ -16,15 +16,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from hatrix._execution import ArrayLike, Operand, as_arrays, broadcast_batches, data, execute
+from hatrix._distributions.draws import chi_squares, normals, numbered, read_reps, read_seed
+from hatrix._execution import ArrayLike, Operand, as_arrays, broadcast_batches, count, data, execute
+from hatrix._fitting.fit import Fit
+from hatrix._fitting.ols import is_min_norm
+from hatrix._inference.estimate import Estimate
+from hatrix._inference.numerics import root
 from hatrix._kernel import Solution, Status, epsilon, finite, flag, total
-from hatrix._model.arguments import count
-from hatrix._model.fit import Fit
-from hatrix._model.ols import is_min_norm
-from hatrix._simulation.draws import chi_squares, normals, numbered, read_reps, read_seed
 from hatrix._simulation.truth import Truth, read_parameters, read_truth, with_parameters
-from hatrix._statistics.numerics import root
-from hatrix._statistics.state import State
 
 _CONSTANT = ("aliased", "centered", "scale", "nobs", "log_weight")  # the same in every replicate
 
@@ -90,12 +89,12 @@ def sample_fits(
     solution = execute(sample, *operands, scratch=8 * each)._replace(**shared)
     if isinstance(solution.status, jax.Array):
         solution = jax.tree.map(jnp.asarray, solution)
-    return Fit(State(solution), ginv)
+    return Fit(Estimate(solution), ginv)
 
 
 def _noisy(truth: Solution, shift: Any, noise: Any, chi_square: Any, inverse: Any) -> Solution:
     """Add what errors of variance 1 do to the coefficients, `shift (p, b)`, and to the effects."""
-    sigma, state = root(truth.rss), State(truth)
+    sigma, state = root(truth.rss), Estimate(truth)
     effects = truth.effects.T + sigma * noise
     mss, exact = total(effects * effects), ~truth.failed & (truth.rss == 0)
     status = (
@@ -114,7 +113,7 @@ def _sample_fixed(truth: Truth, key: jax.Array, index: jax.Array) -> Solution:
     z = normals(key, index, len(constant)).astype(constant.dtype)
     z = jnp.where(solution.aliased.T, 0, z)
     shift = total(solution.live_inverse.T * z[:, None])
-    chi_square = chi_squares(key, index, State(solution).df[None])[0].astype(z.dtype)
+    chi_square = chi_squares(key, index, Estimate(solution).df[None])[0].astype(z.dtype)
     return _noisy(solution, shift, z - constant * total(constant * z), chi_square, None)
 
 

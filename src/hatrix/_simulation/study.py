@@ -12,11 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from hatrix._execution import is_traced, progress_bar, require_memory
-from hatrix._model.arguments import choice, count
+from hatrix._distributions.draws import read_reps, read_seed
+from hatrix._execution import choice, count, is_traced, progress_bar, require_memory
 from hatrix._simulation.averages import Tally
 from hatrix._simulation.conditions import Conditions, read_conditions, trace_cells
-from hatrix._simulation.draws import read_reps, read_seed
 from hatrix._simulation.performance import from_tallies, tally_outcomes
 from hatrix._simulation.program import Program
 from hatrix._simulation.tasks import Runner, Study, check_executor, run_tiles

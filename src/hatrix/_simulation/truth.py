@@ -16,6 +16,8 @@ from hatrix._execution import (
     execute,
     working_dtype,
 )
+from hatrix._inference.numerics import only, positive, root
+from hatrix._inference.sandwich import fitted_block
 from hatrix._kernel import (
     FAILED,
     Solution,
@@ -29,10 +31,8 @@ from hatrix._kernel import (
     total,
 )
 from hatrix._layouts import solve
-from hatrix._model.arguments import design as design_shape
-from hatrix._model.arguments import per_row
-from hatrix._statistics.numerics import only, positive, root
-from hatrix._statistics.sandwich import fitted_block
+from hatrix._layouts.problem import design as design_shape
+from hatrix._layouts.problem import per_row
 
 
 class Truth(NamedTuple):

@@ -6,50 +6,50 @@ import jax
 import jax.numpy as jnp
 
 from hatrix._distributions import f_pvalue as f_tail
+from hatrix._inference.estimate import Estimate
+from hatrix._inference.hypotheses import f_statistic
+from hatrix._inference.numerics import only, positive
 from hatrix._kernel import orthonormalize
-from hatrix._statistics.hypotheses import f_statistic
-from hatrix._statistics.numerics import only, positive
-from hatrix._statistics.state import State
 
 
-def nobs(state: State) -> jax.Array:
+def nobs(state: Estimate) -> jax.Array:
     return state.solution.nobs
 
 
-def rank(state: State) -> jax.Array:
+def rank(state: Estimate) -> jax.Array:
     return state.rank
 
 
-def df_resid(state: State) -> jax.Array:
+def df_resid(state: Estimate) -> jax.Array:
     return state.df
 
 
-def rss(state: State) -> jax.Array:
+def rss(state: Estimate) -> jax.Array:
     solution = state.solution
     return only(~solution.failed, solution.rss * solution.scale * solution.scale)
 
 
-def sigma2(state: State) -> jax.Array:
+def sigma2(state: Estimate) -> jax.Array:
     return only(state.df > 0, state.variance * state.solution.scale * state.solution.scale)
 
 
-def r2(state: State) -> jax.Array:
+def r2(state: Estimate) -> jax.Array:
     tss = state.solution.mss + state.solution.rss
     return only(tss > 0, jnp.where(df_model(state) > 0, state.solution.mss / positive(tss), 0))
 
 
-def df_model(state: State) -> jax.Array:
+def df_model(state: Estimate) -> jax.Array:
     return jnp.maximum(state.rank - state.solution.centered, 0)
 
 
-def adj_r2(state: State) -> jax.Array:
+def adj_r2(state: Estimate) -> jax.Array:
     penalty = df_model(state).astype(state.solution.rss.dtype) / positive(state.df)
     explained = r2(state)
     defined = (state.df > 0) & ~jnp.isnan(explained)
     return only(defined, explained - (1 - explained) * penalty)
 
 
-def fvalue(state: State) -> jax.Array:
+def fvalue(state: Estimate) -> jax.Array:
     """The test of every coefficient, or of all but the constant if X spans one."""
     solution, df = state.solution, df_model(state)
     if state.sandwich is None:
@@ -63,11 +63,11 @@ def fvalue(state: State) -> jax.Array:
     return f_statistic(state, basis, jnp.sum(basis * solution.effects[:, None], -1))
 
 
-def f_pvalue(state: State) -> jax.Array:
+def f_pvalue(state: Estimate) -> jax.Array:
     return f_tail(fvalue(state), df_model(state), state.df)
 
 
-def _profile(state: State, count: jax.Array) -> jax.Array:
+def _profile(state: Estimate, count: jax.Array) -> jax.Array:
     """The Gaussian log-likelihood of `count` observations, at σ² = RSS / count."""
     solution = state.solution
     count = positive(count).astype(solution.rss.dtype)
@@ -76,19 +76,19 @@ def _profile(state: State, count: jax.Array) -> jax.Array:
     return only(~solution.failed, jnp.where(solution.rss > 0, value, jnp.inf))
 
 
-def loglik(state: State) -> jax.Array:
+def loglik(state: Estimate) -> jax.Array:
     return _profile(state, state.solution.nobs)
 
 
-def loglik_reml(state: State) -> jax.Array:
+def loglik_reml(state: Estimate) -> jax.Array:
     diagonal = jnp.diagonal(state.solution.live_inverse, axis1=-2, axis2=-1)
     return only(state.df > 0, _profile(state, state.df) + jnp.log(positive(diagonal)).sum(-1))
 
 
-def aic(state: State) -> jax.Array:
+def aic(state: Estimate) -> jax.Array:
     return -2 * loglik(state) + 2 * (state.rank + 1)
 
 
-def bic(state: State) -> jax.Array:
+def bic(state: Estimate) -> jax.Array:
     count = positive(state.solution.nobs).astype(state.solution.rss.dtype)
     return -2 * loglik(state) + jnp.log(count) * (state.rank + 1)

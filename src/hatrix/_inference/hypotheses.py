@@ -8,6 +8,9 @@ from jax import lax
 
 from hatrix._distributions import f_log_pvalue, f_pvalue
 from hatrix._execution import Array, einsum
+from hatrix._inference.estimate import Estimate
+from hatrix._inference.linear import is_estimable, is_visible, loadings
+from hatrix._inference.numerics import only, positive
 from hatrix._kernel import (
     Solution,
     epsilon,
@@ -17,9 +20,6 @@ from hatrix._kernel import (
     row_products,
     whitener,
 )
-from hatrix._statistics.estimates import is_estimable, is_visible, loadings
-from hatrix._statistics.numerics import only, positive
-from hatrix._statistics.state import State
 
 
 class FTest(NamedTuple):
@@ -36,7 +36,7 @@ def dimension(basis: jax.Array) -> jax.Array:
     return jnp.sum(jnp.any(basis != 0, -1), -1, dtype=jnp.int32)
 
 
-def f_statistic(state: State, basis: jax.Array, along: jax.Array) -> jax.Array:
+def f_statistic(state: Estimate, basis: jax.Array, along: jax.Array) -> jax.Array:
     """F for a subspace with orthonormal or zero rows `basis (b, k, p)`, and the effects `along` it.
 
     With a robust covariance this is the Wald statistic over its degrees of freedom.
@@ -58,7 +58,7 @@ def f_statistic(state: State, basis: jax.Array, along: jax.Array) -> jax.Array:
     return only(defined, jnp.sum(white * white, -1) / positive(df))
 
 
-def f_test(state: State, L: jax.Array, value: jax.Array, rows: Solution) -> FTest:
+def f_test(state: Estimate, L: jax.Array, value: jax.Array, rows: Solution) -> FTest:
     """The test of Lβ = value. `rows` is the solution for the design Lᵀ, which finds redundancy."""
     solution, redundant = state.solution, rows.aliased
     load = jnp.where(redundant[..., None], 0, loadings(solution, L))

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from hatrix._execution import import_extra, working_dtype
-from hatrix._model.ols import ols
+from hatrix._fitting.ols import ols
 
 _PER_TERM = ("coef", "stderr", "tvalue", "pvalue")
 _PER_MODEL = ("rss", "r2")

@@ -15,8 +15,7 @@ import numpy as np
 from jax import lax
 from jax.extend.random import threefry2x32_p
 
-from hatrix._execution import Array, once, require_memory
-from hatrix._model.arguments import count
+from hatrix._execution import Array, count, once, require_memory
 
 _OWN = np.uint32(1 << 31)  # counters from here on are out of the reach of `split` and `fold_in`
 _SINE = [(-1) ** k * (math.pi / 2) ** (2 * k + 1) / math.factorial(2 * k + 1) for k in range(6)]

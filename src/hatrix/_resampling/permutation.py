@@ -15,10 +15,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from hatrix._distributions.draws import read_reps, read_seed
 from hatrix._execution import (
     Array,
     ArrayLike,
     Operand,
+    choice,
+    count,
     data,
     einsum,
     execute,
@@ -26,6 +29,13 @@ from hatrix._execution import (
     require_memory,
     tile_bytes,
 )
+from hatrix._fitting.fit import Fit, linear_rows
+from hatrix._fitting.likelihood import per_model
+from hatrix._fitting.projection import orthonormal_basis
+from hatrix._inference.estimate import Estimate
+from hatrix._inference.linear import is_estimable, loadings
+from hatrix._inference.numerics import only, positive, root
+from hatrix._inference.sandwich import fitted_block
 from hatrix._kernel import (
     Solution,
     finite,
@@ -38,16 +48,8 @@ from hatrix._kernel import (
     total,
 )
 from hatrix._layouts import solve
-from hatrix._model.arguments import choice, count, read_problem
-from hatrix._model.fit import Fit, linear_rows
-from hatrix._model.likelihood import per_model
-from hatrix._model.projection import orthonormal_basis
-from hatrix._simulation import shuffles
-from hatrix._simulation.draws import read_reps, read_seed
-from hatrix._statistics.estimates import is_estimable, loadings
-from hatrix._statistics.numerics import only, positive, root
-from hatrix._statistics.sandwich import fitted_block
-from hatrix._statistics.state import State
+from hatrix._layouts.problem import read_problem
+from hatrix._resampling import shuffles
 
 _GROUP = 512  # responses that meet the shuffled bases together
 
@@ -114,7 +116,7 @@ def permutation_test(
         raise ValueError("No two rows share a block, so nothing can be permuted.")
 
     solution = solve(*problem.rows)
-    rows = linear_rows(Fit(State(solution)), L, "L")
+    rows = linear_rows(Fit(Estimate(solution)), L, "L")
     if rows.batch or not len(rows.value):
         raise ValueError(f"L must have shape ({p},) or (k, {p}), but got {rows.value.shape}.")
     if len(rows.value) > 1 and alternative != "two-sided":
@@ -157,7 +159,7 @@ def _hypothesis(design: Solution, X: jax.Array, L: jax.Array) -> _Hypothesis:
     lower = einsum("bki,bli->bkl", load, basis) + identity * (lengths == 0)[..., None]
     whiten = over_triangle(identity, lower.mT).mT
     df = jnp.where(is_estimable(design, L).all(-1), jnp.sum(lengths > 0, -1), 0)
-    df, df_resid = df.astype(L.dtype), State(design).df.astype(L.dtype)
+    df, df_resid = df.astype(L.dtype), Estimate(design).df.astype(L.dtype)
     return _Hypothesis(orthonormal_basis(design, X), basis, whiten * kept[..., None], df, df_resid)
 
 
@@ -174,7 +176,7 @@ def _observe(
     gap = row_products(finite(L), solution.finite_coef) / solution.scale[:, None]
     along = row_products(tested.whiten, gap)
     defined = ~solution.failed & (tested.df > 0) & (tested.df_resid > 0) & (solution.rss > 0)
-    variance, squares = positive(State(solution).variance), total(along * along, 1)
+    variance, squares = positive(Estimate(solution).variance), total(along * along, 1)
     if L.shape[1] == 1:
         statistic = along[:, 0] / root(variance)
     else:

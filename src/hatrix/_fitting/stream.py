@@ -10,12 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from hatrix._execution import Operand, is_traced, namespace, progress_bar, run
-from hatrix._kernel import Summary, solve_summary
-from hatrix._layouts import RowBuffer, SummaryTree
-from hatrix._model.arguments import Problem, read_problem
-from hatrix._model.fit import Fit
-from hatrix._model.ols import is_min_norm, ols
-from hatrix._statistics.state import State
+from hatrix._fitting.fit import Fit
+from hatrix._fitting.ols import is_min_norm, ols
+from hatrix._inference.estimate import Estimate
+from hatrix._kernel import Digest, solve_digest
+from hatrix._layouts import DigestTree, RowBuffer
+from hatrix._layouts.problem import Problem, read_problem
 
 _FORM = "Each chunk must be (X, y) or (X, y, weights)"
 
@@ -24,7 +24,7 @@ _FORM = "Each chunk must be (X, y) or (X, y, weights)"
 class PartialFit:
     """Rows that have been read, in O(p²) memory. It pickles, and merges in any order."""
 
-    _summary: Summary = dataclasses.field(repr=False)
+    _digest: Digest = dataclasses.field(repr=False)
 
     def merge(self, other: "PartialFit") -> "PartialFit":
         """The rows of both."""
@@ -33,8 +33,8 @@ class PartialFit:
     def fit(self, *, ginv: str = "drop") -> Fit:
         """The fit of the rows so far."""
         is_min_norm(ginv)
-        summary = Operand(self._summary, self._summary.nobs.ndim)
-        return Fit(State(run(solve_summary, summary)), ginv)
+        digest = Operand(self._digest, self._digest.nobs.ndim)
+        return Fit(Estimate(run(solve_digest, digest)), ginv)
 
 
 def ols_stream(
@@ -69,7 +69,7 @@ def partial_fit(
     first, chunks = _peek(chunks)
     form = _form(first if isinstance(first, PartialFit) else _read(first, 0, nan_policy, axis))
     batch, p, dtype = form
-    tree = SummaryTree(batch)
+    tree = DigestTree(batch)
     buffer = RowBuffer(tree, p, dtype, nan_policy == "omit")
     with progress_bar(None, "rows") as advance:
         for i, chunk in enumerate(chunks):
@@ -80,7 +80,7 @@ def partial_fit(
                 if got != wanted:
                     raise ValueError(f"Chunk {i} has {name} {got}, but the first has {wanted}.")
             if isinstance(part, PartialFit):
-                tree.add(jax.tree.map(lambda a: np.expand_dims(a, len(batch)), part._summary))
+                tree.add(jax.tree.map(lambda a: np.expand_dims(a, len(batch)), part._digest))
             else:
                 buffer.add(*(a.map(np.asarray).value for a in part.rows[:3]))
                 advance(part.shape[0])
@@ -116,5 +116,5 @@ def _form(part: PartialFit | Problem) -> tuple[tuple[int, ...], int, np.dtype]:
     """What all the chunks of a stream have in common."""
     if isinstance(part, Problem):
         return part.batch, part.shape[1], part.X.dtype
-    *batch, q = part._summary.origin.shape
-    return tuple(batch), q - 1, part._summary.origin.dtype
+    *batch, q = part._digest.origin.shape
+    return tuple(batch), q - 1, part._digest.origin.dtype

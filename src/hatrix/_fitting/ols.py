@@ -14,19 +14,21 @@ from hatrix._execution import (
     Operand,
     as_arrays,
     broadcast_batches,
+    choice,
+    count,
     data,
     execute,
     is_traced,
     namespace,
     working_dtype,
 )
+from hatrix._fitting.fit import Fit
+from hatrix._inference.estimate import Estimate
+from hatrix._inference.sandwich import KINDS, sandwich
 from hatrix._kernel import Solution
 from hatrix._layouts import solve
-from hatrix._model.arguments import Problem, choice, count, per_row, read_problem
-from hatrix._model.fit import Fit
-from hatrix._model.labels import encode
-from hatrix._statistics.sandwich import KINDS, sandwich
-from hatrix._statistics.state import State
+from hatrix._layouts.labels import encode
+from hatrix._layouts.problem import Problem, per_row, read_problem
 
 
 def ols(
@@ -119,14 +121,14 @@ def read_clusters(clusters: ArrayLike, problem: Problem) -> Operand:
 
 def with_covariance(
     solution: Solution, problem: Problem, cov: str, clusters: Operand, lags: int | None
-) -> State:
+) -> Estimate:
     if cov == "classical":
-        return State(solution)
+        return Estimate(solution)
     operands = Operand(solution, solution.status.ndim), clusters, *problem.rows
     robust, status = execute(
         sandwich, *operands, scratch=2 * problem.row_bytes, omit=problem.omit, kind=cov, lags=lags
     )
-    return State(solution._replace(status=status), robust)
+    return Estimate(solution._replace(status=status), robust)
 
 
 def on_fitted_rows(function: Callable, problem: Problem, solution: Solution | None = None) -> Any:

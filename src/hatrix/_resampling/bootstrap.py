@@ -12,11 +12,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from hatrix._distributions.draws import read_reps, read_seed
 from hatrix._execution import (
     ABSENT,
     Array,
     ArrayLike,
     Operand,
+    choice,
     concrete,
     data,
     einsum,
@@ -24,15 +26,14 @@ from hatrix._execution import (
     namespace,
     require_memory,
 )
+from hatrix._inference.estimate import Estimate
+from hatrix._inference.linear import is_estimable
+from hatrix._inference.numerics import only, positive
+from hatrix._inference.sandwich import fitted_block, leverages
 from hatrix._kernel import Solution, finite, is_double, length, row_products
 from hatrix._layouts import solve
-from hatrix._model.arguments import choice, read_problem
-from hatrix._simulation import shuffles
-from hatrix._simulation.draws import read_reps, read_seed
-from hatrix._statistics.estimates import is_estimable
-from hatrix._statistics.numerics import only, positive
-from hatrix._statistics.sandwich import fitted_block, leverages
-from hatrix._statistics.state import State
+from hatrix._layouts.problem import read_problem
+from hatrix._resampling import shuffles
 
 _TABLES = {"pairs": shuffles.counts, "residual": shuffles.picks, "wild": shuffles.signs}
 
@@ -137,7 +138,7 @@ def _resample(
 ) -> jax.Array:
     """`(b, p, reps)`: the coefficients of each resample."""
     block, Q, e = fitted_block(solution, X, y, omit=False)
-    (n, _), table, df = X.shape[1:], table[0], State(solution).df
+    (n, _), table, df = X.shape[1:], table[0], Estimate(solution).df
     defined = (~solution.aliased & (df > 0)[:, None])[..., None]
     if method == "pairs":
         scores = einsum("bpn,rn->bpr", finite(X).mT * e[:, None], table.astype(e.dtype))

@@ -8,15 +8,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hatrix._execution import Array, ArrayLike, Operand, data, is_traced, namespace
+from hatrix._execution import Array, ArrayLike, Operand, count, data, is_traced, namespace
+from hatrix._execution.results import index_batch
+from hatrix._fitting.fit import Fit
+from hatrix._fitting.ols import check_covariance, is_min_norm, read_clusters, with_covariance
+from hatrix._inference.estimate import Estimate
 from hatrix._kernel import Solution
 from hatrix._layouts import Grouping, group_rows, solve_groups
-from hatrix._model.arguments import Problem, count, read_problem
-from hatrix._model.fit import Fit
-from hatrix._model.labels import encode
-from hatrix._model.ols import check_covariance, is_min_norm, read_clusters, with_covariance
-from hatrix._model.results import index_batch
-from hatrix._statistics.state import State
+from hatrix._layouts.labels import encode
+from hatrix._layouts.problem import Problem, read_problem
 
 
 def ols_groups(
@@ -57,9 +57,9 @@ def ols_groups(
         problem = problem._replace(X=problem.X.on_device())
     solution = solve_groups(*problem.rows, grouping=grouping, omit=problem.omit, min_norm=min_norm)
     if cov == "classical" or not len(grouping.count):
-        return Fit(State(solution), ginv, cov)
+        return Fit(Estimate(solution), ginv, cov)
 
-    def robust(solution: Solution, problem: Problem, labels: Operand) -> State:
+    def robust(solution: Solution, problem: Problem, labels: Operand) -> Estimate:
         return with_covariance(solution, problem, cov, labels, lags)
 
     return Fit(by_size(robust, solution, problem, grouping, labels), ginv, cov)

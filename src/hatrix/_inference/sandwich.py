@@ -11,6 +11,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from hatrix._execution import einsum
+from hatrix._inference.estimate import Estimate, Sandwich
+from hatrix._inference.numerics import positive
 from hatrix._kernel import (
     FUSED,
     Block,
@@ -23,8 +25,6 @@ from hatrix._kernel import (
     total,
     weighted_sums,
 )
-from hatrix._statistics.numerics import positive
-from hatrix._statistics.state import Sandwich, State
 
 KINDS = ("classical", "HC0", "HC1", "HC2", "HC3", "cluster", "HAC")
 
@@ -57,7 +57,7 @@ def sandwich(
 ) -> tuple[Sandwich, jax.Array]:
     """The covariance of the `rows` (X, y, weights, offset), and the model's new status."""
     block, p = _valid_block(*rows, omit=omit), solution.coef.shape[-1]
-    dtype, df = block.X.dtype, positive(State(solution).df)
+    dtype, df = block.X.dtype, positive(Estimate(solution).df)
     nobs, nowhere = solution.nobs.astype(dtype), jnp.zeros((1, p, p), dtype)
 
     def covariance(Q: jax.Array, residuals: jax.Array) -> Sandwich:

@@ -16,13 +16,13 @@ from hatrix._execution import (
     require_memory,
     working_dtype,
 )
+from hatrix._fitting.fit import Fit
+from hatrix._fitting.ols import is_min_norm
+from hatrix._inference.estimate import Estimate
+from hatrix._inference.numerics import only
 from hatrix._kernel import epsilon, finite, length
 from hatrix._layouts import solve
-from hatrix._model.arguments import read_problem
-from hatrix._model.fit import Fit
-from hatrix._model.ols import is_min_norm
-from hatrix._statistics.numerics import only
-from hatrix._statistics.state import State
+from hatrix._layouts.problem import read_problem
 
 
 def gls(
@@ -56,7 +56,7 @@ def gls(
     log_weight = execute(
         _add, Operand(solution.log_weight, solution.status.ndim), data(correction, 0)
     )
-    return Fit(State(solution._replace(log_weight=log_weight)), ginv)
+    return Fit(Estimate(solution._replace(log_weight=log_weight)), ginv)
 
 
 def _whitener(V: jax.Array) -> tuple[jax.Array, ...]:

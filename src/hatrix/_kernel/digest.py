@@ -1,6 +1,6 @@
-"""Summaries: p + 2 rows that stand for any number, and that merge.
+"""Digests: p + 2 rows that stand for any number, and that merge.
 
-A summary is the triangular factor of [1 X y], with the columns taken about an origin. It comes
+A digest is the triangular factor of [1 X y], with the columns taken about an origin. It comes
 from cross-products where they lose no more than Householder reflections, and otherwise from those.
 It decides nothing, so rank is still decided once, when it is solved.
 """
@@ -23,7 +23,7 @@ from hatrix._kernel.solution import Solution, Status, fail, flag
 CANCELLATION = 64, 4096  # the most by which the squares of a column of X, and of y, may shrink
 
 
-class Summary(NamedTuple):
+class Digest(NamedTuple):
     """All zeros summarizes no rows."""
 
     factor: Array
@@ -45,8 +45,8 @@ def _about_mean(values: jax.Array, weights: jax.Array) -> tuple[jax.Array, jax.A
     return mean[..., 0, :], values - mean
 
 
-def summarize_quickly(block: Block) -> tuple[Summary, jax.Array]:
-    """`(b,)` summaries from cross-products, and whether to keep each or to ask `summarize`."""
+def digest_quickly(block: Block) -> tuple[Digest, jax.Array]:
+    """`(b,)` digests from cross-products, and whether to keep each or to ask `digest_stably`."""
     x_origin, y_origin = block.first_row()
     counted, sums, products = moments(block, x_origin, y_origin)
     spread, q, root = diagonal(products), len(sums), jnp.sqrt(counted.weight)
@@ -59,14 +59,14 @@ def summarize_quickly(block: Block) -> tuple[Summary, jax.Array]:
     top = jnp.concatenate([jnp.broadcast_to(root, (1, block.models)), sums / root])
     factor = jnp.concatenate([top[None], jnp.pad(upper, ((0, 0), (1, 0), (0, 0)))])
     origin = jnp.concatenate([x_origin, y_origin[None]]).T
-    summary = Summary(
+    digest = Digest(
         jnp.moveaxis(factor, -1, 0), origin, counted.nobs, counted.log_weight, 0 * counted.nobs
     )
-    return summary, every(sound) & in_range(counted.weight) & jnp.isfinite(counted.log_weight)
+    return digest, every(sound) & in_range(counted.weight) & jnp.isfinite(counted.log_weight)
 
 
-def summarize(block: Block) -> Summary:
-    """`(b,)` summaries."""
+def digest_stably(block: Block) -> Digest:
+    """`(b,)` digests."""
     shape = block.models, block.y.shape[1]
     non_finite, invalid = row_failures(block)
     weights = jnp.where(non_finite | invalid, 0, block.weighted(block.ones()))
@@ -81,18 +81,18 @@ def summarize(block: Block) -> Summary:
     failures = flag(non_finite.any(-1), Status.NON_FINITE)
     failures |= flag(invalid.any(-1), Status.INVALID_WEIGHTS)
     factor = jnp.pad(rows, ((0, 0), (0, missing), (0, 0)))
-    return Summary(factor, origin, counted.nobs, counted.log_weight, failures)
+    return Digest(factor, origin, counted.nobs, counted.log_weight, failures)
 
 
-def merge(parts: Summary) -> Summary:
-    """One summary of the `parts (..., k)` on the last batch axis."""
+def merge(parts: Digest) -> Digest:
+    """One digest of the `parts (..., k)` on the last batch axis."""
     roots = parts.factor[..., 0, 0]
     unit = power_of_two(jnp.abs(roots).max(-1, keepdims=True))
     origin, moves = _about_mean(parts.origin, (roots / unit) ** 2)
     # Only the first row of a factor has a share of the constant, so only it feels a new origin.
     factors = parts.factor.at[..., 0, 1:].add(roots[..., None] * moves)
     stacked = factors.reshape(*roots.shape[:-1], -1, factors.shape[-1])
-    return Summary(
+    return Digest(
         jnp.linalg.qr(stacked, mode="r"),
         origin,
         parts.nobs.sum(-1, dtype=parts.nobs.dtype),
@@ -101,13 +101,13 @@ def merge(parts: Summary) -> Summary:
     )
 
 
-def solve_summary(summary: Summary) -> Solution:
-    """The solutions for `(b,)` summaries."""
-    root = summary.factor[:, :1, :1]
-    rows = summary.factor[..., 1:] / jnp.where(root == 0, 1, root)
-    rows = rows.at[:, 0].add(summary.origin)
+def solve_digest(digest: Digest) -> Solution:
+    """The solutions for `(b,)` digests."""
+    root = digest.factor[:, :1, :1]
+    rows = digest.factor[..., 1:] / jnp.where(root == 0, 1, root)
+    rows = rows.at[:, 0].add(digest.origin)
     weights = jnp.broadcast_to(root[..., 0] ** 2, rows.shape[:2])
     constant = jnp.eye(1, rows.shape[1], dtype=rows.dtype)
     block = Block(rows[..., :-1], rows[..., -1], weights, constant)
-    counted = Totals(summary.nobs, weights[:, 0], summary.log_weight)
-    return fail(solve_carefully(DenseRows(lambda: block, rows.shape[1]), counted), summary.failures)
+    counted = Totals(digest.nobs, weights[:, 0], digest.log_weight)
+    return fail(solve_carefully(DenseRows(lambda: block, rows.shape[1]), counted), digest.failures)

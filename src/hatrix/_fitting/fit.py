@@ -13,19 +13,20 @@ from hatrix._execution import (
     Operand,
     as_arrays,
     broadcast_batches,
+    choice,
     data,
     execute,
     is_traced,
     namespace,
 )
+from hatrix._execution.results import index_batch, lazy
+from hatrix._inference import hypotheses, linear, summaries
+from hatrix._inference.describe import describe
+from hatrix._inference.estimate import Estimate
+from hatrix._inference.hypotheses import FTest
+from hatrix._inference.linear import Contrast
 from hatrix._layouts import solve
-from hatrix._model.arguments import choice, per_row, response
-from hatrix._model.describe import describe
-from hatrix._model.results import index_batch, lazy
-from hatrix._statistics import estimates, hypotheses, summaries
-from hatrix._statistics.estimates import Contrast
-from hatrix._statistics.hypotheses import FTest
-from hatrix._statistics.state import State
+from hatrix._layouts.problem import per_row, response
 
 
 @jax.tree_util.register_dataclass
@@ -37,7 +38,7 @@ class Fit:
     is NaN where it is undefined, with the reason in `status`. `fit[i]` indexes the batch.
     """
 
-    _state: State
+    _state: Estimate
     ginv: str = dataclasses.field(default="drop", metadata={"static": True})
     cov_type: str = dataclasses.field(default="classical", metadata={"static": True})
 
@@ -55,48 +56,48 @@ class Fit:
     def coef(self) -> Array:
         """`(..., p)`: β̂ = (XᵀX)⁻Xᵀy."""
         if self.ginv == "min_norm":
-            return apply(self, estimates.min_norm_coef)
+            return apply(self, linear.min_norm_coef)
         return self._state.solution.coef
 
     @lazy
     def stderr(self) -> Array:
         """`(..., p)`: the standard errors of the coefficients."""
-        return self._per_coef(estimates.stderr)
+        return self._per_coef(linear.stderr)
 
     @lazy
     def tvalue(self) -> Array:
         """`(..., p)`: each coefficient over its standard error."""
-        return self._per_coef(estimates.tvalue)
+        return self._per_coef(linear.tvalue)
 
     @lazy
     def pvalue(self) -> Array:
         """`(..., p)`: two-sided, on `df_resid` degrees of freedom."""
-        return self._per_coef(estimates.pvalue)
+        return self._per_coef(linear.pvalue)
 
     @lazy
     def log_pvalue(self) -> Array:
         """`(..., p)`: the natural logarithm of `pvalue`, finite where that underflows."""
-        return self._per_coef(estimates.log_pvalue)
+        return self._per_coef(linear.log_pvalue)
 
     @lazy
     def aliased(self) -> Array:
         """`(..., p)`: whether each column depends on earlier ones."""
-        return apply(self, estimates.aliased)
+        return apply(self, linear.aliased)
 
     @lazy
     def estimable(self) -> Array:
         """`(..., p)`: whether each coefficient is the same under every generalized inverse."""
-        return apply(self, estimates.estimable)
+        return apply(self, linear.estimable)
 
     @lazy
     def cov(self) -> Array:
         """`(..., p, p)`: the covariance of the coefficients, of the kind in `cov_type`."""
-        return self._per_coef(estimates.covariance)
+        return self._per_coef(linear.covariance)
 
     @lazy
     def gram_inverse(self) -> Array:
         """`(..., p, p)`: the (XᵀWX)⁻ that was used."""
-        return self._per_coef(estimates.gram_inverse)
+        return self._per_coef(linear.gram_inverse)
 
     @lazy
     def rss(self) -> Array:
@@ -176,7 +177,7 @@ class Fit:
     def predict(self, X_new: ArrayLike, *, offset: ArrayLike = None) -> Array:
         """`(..., m)`: the means at `X_new (..., m, p)`, and NaN for a row that is not estimable."""
         rows = linear_rows(self, X_new, "X_new")
-        return apply(self, estimates.predict, rows, beside(rows, offset, "offset"))
+        return apply(self, linear.predict, rows, beside(rows, offset, "offset"))
 
     def residuals(
         self, X: ArrayLike, y: ArrayLike, *, offset: ArrayLike = None, axis: int = -1
@@ -186,11 +187,11 @@ class Fit:
         n = rows.value.shape[-2]
         observed, offset = response(y, n, axis), per_row(offset, n, "offset", axis, y.ndim)
         operands = beside(rows, observed, "y"), beside(rows, offset, "offset")
-        return apply(self, estimates.residuals, rows, *operands)
+        return apply(self, linear.residuals, rows, *operands)
 
     def conf_int(self, level: ArrayLike = 0.95) -> tuple[Array, Array]:
         """`(lower, upper)`, each `(..., p)`: t intervals for the coefficients."""
-        return self._per_coef(estimates.interval, _alpha(self, level))
+        return self._per_coef(linear.interval, _alpha(self, level))
 
     def predict_interval(
         self,
@@ -209,12 +210,12 @@ class Fit:
         rows = linear_rows(self, X_new, "X_new")
         noise = beside(rows, weights if kind == "observation" else None, "weights")
         operands = _alpha(self, level), rows, beside(rows, offset, "offset"), noise
-        return apply(self, estimates.interval, *operands)
+        return apply(self, linear.interval, *operands)
 
     def contrast(self, L: ArrayLike, value: ArrayLike = 0) -> Contrast:
         """A t test of Lβ = `value (..., k)` for each row of `L (..., k, p)`."""
         rows = linear_rows(self, L, "L")
-        return apply(self, estimates.contrast, rows, beside(rows, value, "value"))
+        return apply(self, linear.contrast, rows, beside(rows, value, "value"))
 
     def f_test(self, L: ArrayLike, value: ArrayLike = 0) -> FTest:
         """One F test of Lβ = `value (..., k)`, for `L (..., k, p)`.

@@ -3,12 +3,12 @@
 import math
 from typing import Any
 
-from hatrix._execution import ArrayLike, require_memory
+from hatrix._execution import ArrayLike, count, require_memory
+from hatrix._fitting.fit import Fit
+from hatrix._fitting.ols import is_min_norm
+from hatrix._inference.estimate import Estimate
 from hatrix._layouts import solve_rolling
-from hatrix._model.arguments import count, read_problem
-from hatrix._model.fit import Fit
-from hatrix._model.ols import is_min_norm
-from hatrix._statistics.state import State
+from hatrix._layouts.problem import read_problem
 
 
 def ols_rolling(
@@ -50,4 +50,4 @@ def ols_rolling(
     nbytes = windows * (p + 2) ** 2 * problem.X.dtype.itemsize
     require_memory(nbytes, f"The fits of {windows:,} windows", "Fit fewer series at a time.")
     options: dict[str, Any] = {"window": min(size, n), "min_rows": least, "min_norm": min_norm}
-    return Fit(State(solve_rolling(*problem.rows, omit=problem.omit, **options)), ginv)
+    return Fit(Estimate(solve_rolling(*problem.rows, omit=problem.omit, **options)), ginv)

@@ -17,9 +17,9 @@ from hatrix._execution import (
     execute,
     working_dtype,
 )
+from hatrix._inference.numerics import only, positive
 from hatrix._kernel import finite
-from hatrix._model.arguments import design, response
-from hatrix._statistics.numerics import only, positive
+from hatrix._layouts.problem import design, response
 
 
 def gaussian_loglik(coef: jax.Array, sigma2: jax.Array, X: jax.Array, y: jax.Array) -> jax.Array:

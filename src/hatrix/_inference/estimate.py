@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 
 from hatrix._execution import Array
+from hatrix._inference.numerics import positive
 from hatrix._kernel import Solution, total
-from hatrix._statistics.numerics import positive
 
 
 class Sandwich(NamedTuple):
@@ -21,7 +21,7 @@ class Sandwich(NamedTuple):
     """`(..., p)`: QᵀW1."""
 
 
-class State(NamedTuple):
+class Estimate(NamedTuple):
     solution: Solution
     sandwich: Sandwich | None = None
 

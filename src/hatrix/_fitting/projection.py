@@ -20,12 +20,12 @@ from hatrix._execution import (
     namespace,
     require_memory,
 )
+from hatrix._inference.estimate import Estimate
+from hatrix._inference.numerics import only
+from hatrix._inference.sandwich import fitted_block
 from hatrix._kernel import FAILED, Solution, column_products, finite, row_products, total
 from hatrix._layouts import solve
-from hatrix._model.arguments import read_design
-from hatrix._statistics.numerics import only
-from hatrix._statistics.sandwich import fitted_block
-from hatrix._statistics.state import State
+from hatrix._layouts.problem import read_design
 
 
 @jax.tree_util.register_dataclass
@@ -120,7 +120,7 @@ def orthonormal_basis(design: Solution, X: jax.Array) -> jax.Array:
 
 
 def _project(design: Solution, X: jax.Array) -> tuple[jax.Array, ...]:
-    return orthonormal_basis(design, X), State(design).rank, design.status & FAILED
+    return orthonormal_basis(design, X), Estimate(design).rank, design.status & FAILED
 
 
 def _leverage(Q: jax.Array, status: jax.Array) -> jax.Array:

@@ -28,11 +28,11 @@ from hatrix._execution import (
     require_memory,
     working_dtype,
 )
+from hatrix._inference.linear import Contrast, t_tests
+from hatrix._inference.numerics import only, positive, root
 from hatrix._kernel import Block, Solution, finite, fitted_rows, rank_tolerance
 from hatrix._layouts import solve
-from hatrix._model.arguments import design, response
-from hatrix._statistics.estimates import Contrast, t_tests
-from hatrix._statistics.numerics import only, positive, root
+from hatrix._layouts.problem import design, response
 
 SLAB = 1 << 22  # pairs that are held at a time, when only some are kept
 

@@ -9,8 +9,8 @@ import statsmodels.api as sm
 from oracles import close
 
 import hatrix as hx
-from hatrix._simulation import shuffles
-from hatrix._simulation.draws import read_seed
+from hatrix._distributions.draws import read_seed
+from hatrix._resampling import shuffles
 
 N, MODELS, REPS = 24, 1000, 199
 _rng = np.random.default_rng(0)

@@ -12,6 +12,8 @@ from jax import lax
 
 from hatrix._distributions import t_critical, t_log_pvalue, t_pvalue
 from hatrix._execution import Array, einsum
+from hatrix._inference.estimate import Estimate
+from hatrix._inference.numerics import only, positive, root
 from hatrix._kernel import (
     Solution,
     column_products,
@@ -25,8 +27,6 @@ from hatrix._kernel import (
     row_products,
     total,
 )
-from hatrix._statistics.numerics import only, positive, root
-from hatrix._statistics.state import State
 
 
 class Contrast(NamedTuple):
@@ -68,7 +68,7 @@ def is_estimable(solution: Solution, L: jax.Array | None) -> jax.Array:
     return estimable & (usable if L is None else usable & every(jnp.isfinite(L), -1))
 
 
-def is_visible(state: State, directions: jax.Array) -> jax.Array:
+def is_visible(state: Estimate, directions: jax.Array) -> jax.Array:
     """`(b, k)`: whether the covariance knows the variance of these unit `directions (b, k, p)`."""
     known = (state.df > 0)[:, None]
     if state.sandwich is None:
@@ -77,7 +77,7 @@ def is_visible(state: State, directions: jax.Array) -> jax.Array:
     return known & (hidden <= (1e-12 if is_double(hidden.dtype) else 1e-5))
 
 
-def standard_errors(state: State, L: jax.Array | None) -> tuple[jax.Array, jax.Array]:
+def standard_errors(state: Estimate, L: jax.Array | None) -> tuple[jax.Array, jax.Array]:
     """Finite standard errors `(b, k)`, and where they are defined, estimability apart."""
     solution = state.solution
     load = loadings(solution, L)
@@ -109,20 +109,20 @@ def reported(solution: Solution, L: jax.Array | None, min_norm: bool) -> jax.Arr
     return is_estimable(solution, L)
 
 
-def aliased(state: State) -> jax.Array:
+def aliased(state: Estimate) -> jax.Array:
     return state.solution.aliased & ~state.solution.failed[:, None]
 
 
-def estimable(state: State, L: jax.Array | None = None) -> jax.Array:
+def estimable(state: Estimate, L: jax.Array | None = None) -> jax.Array:
     return is_estimable(state.solution, L)
 
 
-def min_norm_coef(state: State) -> jax.Array:
+def min_norm_coef(state: Estimate) -> jax.Array:
     N, coef = null_basis(state.solution), state.solution.finite_coef
     return only(~state.solution.failed[:, None], coef - row_products(N, column_products(N, coef)))
 
 
-def gram_inverse(state: State, *, min_norm: bool) -> jax.Array:
+def gram_inverse(state: Estimate, *, min_norm: bool) -> jax.Array:
     T = state.solution.live_inverse
     if min_norm:
         N = null_basis(state.solution)
@@ -130,7 +130,7 @@ def gram_inverse(state: State, *, min_norm: bool) -> jax.Array:
     return only(~state.solution.failed[:, None, None], einsum("bik,bjk->bij", T, T))
 
 
-def covariance(state: State, *, min_norm: bool) -> jax.Array:
+def covariance(state: Estimate, *, min_norm: bool) -> jax.Array:
     solution = state.solution
     T = solution.live_inverse * solution.scale[:, None, None]
     if state.sandwich is None:
@@ -142,7 +142,7 @@ def covariance(state: State, *, min_norm: bool) -> jax.Array:
     return only(defined[:, :, None] & defined[:, None], (cov + cov.swapaxes(1, 2)) / 2)
 
 
-def stderr(state: State, L: jax.Array | None = None, *, min_norm: bool = False) -> jax.Array:
+def stderr(state: Estimate, L: jax.Array | None = None, *, min_norm: bool = False) -> jax.Array:
     errors, defined = standard_errors(state, L)
     return only(defined & reported(state.solution, L, min_norm), errors)
 
@@ -152,15 +152,15 @@ def t_statistic(estimate: jax.Array, error: jax.Array) -> jax.Array:
     return only(error > 0, finite(estimate) / positive(error))
 
 
-def tvalue(state: State, *, min_norm: bool) -> jax.Array:
+def tvalue(state: Estimate, *, min_norm: bool) -> jax.Array:
     return t_statistic(state.solution.finite_coef, stderr(state, min_norm=min_norm))
 
 
-def pvalue(state: State, *, min_norm: bool) -> jax.Array:
+def pvalue(state: Estimate, *, min_norm: bool) -> jax.Array:
     return t_pvalue(tvalue(state, min_norm=min_norm), state.df[:, None])
 
 
-def log_pvalue(state: State, *, min_norm: bool) -> jax.Array:
+def log_pvalue(state: Estimate, *, min_norm: bool) -> jax.Array:
     return t_log_pvalue(tvalue(state, min_norm=min_norm), state.df[:, None])
 
 
@@ -170,22 +170,22 @@ def t_tests(estimate: jax.Array, error: jax.Array, df: jax.Array, value: Array =
     return Contrast(estimate, error, t, t_pvalue(t, df), t_log_pvalue(t, df), ~jnp.isnan(estimate))
 
 
-def predict(state: State, L: jax.Array, offset: jax.Array | None = None) -> jax.Array:
+def predict(state: Estimate, L: jax.Array, offset: jax.Array | None = None) -> jax.Array:
     means = only(is_estimable(state.solution, L), point_estimates(state.solution, L))
     return means if offset is None else means + offset
 
 
-def residuals(state: State, X: jax.Array, y: jax.Array, offset: jax.Array | None) -> jax.Array:
+def residuals(state: Estimate, X: jax.Array, y: jax.Array, offset: jax.Array | None) -> jax.Array:
     return y - predict(state, X, offset)
 
 
-def contrast(state: State, L: jax.Array, value: jax.Array) -> Contrast:
+def contrast(state: Estimate, L: jax.Array, value: jax.Array) -> Contrast:
     estimate, error = jnp.broadcast_arrays(predict(state, L), stderr(state, L))
     return t_tests(estimate, error, state.df[:, None], value)
 
 
 def interval(
-    state: State,
+    state: Estimate,
     alpha: jax.Array,
     L: jax.Array | None = None,
     offset: jax.Array | None = None,

@@ -16,11 +16,17 @@ from hatrix._execution import (
     Operand,
     as_arrays,
     broadcast_batches,
+    count,
     data,
     evaluate,
     import_extra,
     run,
 )
+from hatrix._fitting.fit import Fit
+from hatrix._fitting.likelihood import gaussian_loglik, per_model
+from hatrix._fitting.projection import orthonormal_basis
+from hatrix._inference.estimate import Estimate
+from hatrix._inference.numerics import only, positive
 from hatrix._kernel import (
     Solution,
     epsilon,
@@ -31,12 +37,7 @@ from hatrix._kernel import (
     row_products,
 )
 from hatrix._layouts import solve
-from hatrix._model.arguments import count, read_problem
-from hatrix._model.fit import Fit
-from hatrix._model.likelihood import gaussian_loglik, per_model
-from hatrix._model.projection import orthonormal_basis
-from hatrix._statistics.numerics import only, positive
-from hatrix._statistics.state import State
+from hatrix._layouts.problem import read_problem
 
 
 class MLE(NamedTuple):
@@ -178,7 +179,7 @@ def _tangent(operands: Any, tangents: Any, result: MLE, **_: Any) -> MLE:
     X, y = operands[:2]
 
     def maximum(design: jax.Array, observed: jax.Array) -> tuple[jax.Array, ...]:
-        fit = Fit(State(solve(data(design, 2, X.dtype), data(observed, 1, y.dtype))))
+        fit = Fit(Estimate(solve(data(design, 2, X.dtype), data(observed, 1, y.dtype))))
         return fit.coef, fit.rss / design.shape[-2], fit.loglik
 
     pairs = zip(operands[:2], tangents, strict=False)

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from hatrix._distributions.draws import numbered, words
 from hatrix._execution import Array, ArrayLike, Operand, data, execute, is_traced
-from hatrix._model.labels import encode
-from hatrix._simulation.draws import numbered, words
+from hatrix._layouts.labels import encode
 
 
 def read_units(labels: ArrayLike, n: int, name: str) -> np.ndarray:

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from hatrix._execution import Array, is_traced, namespace
+from hatrix._execution.boundary import Array, is_traced, namespace
 
 
 class lazy:

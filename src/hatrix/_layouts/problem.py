@@ -1,7 +1,5 @@
 """Checks the arguments that many functions share, and turns them into operands."""
 
-import operator
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -15,6 +13,7 @@ from hatrix._execution import (
     Operand,
     as_arrays,
     broadcast_batches,
+    choice,
     concrete,
     data,
     execute,
@@ -49,21 +48,6 @@ class Problem(NamedTuple):
     def row_bytes(self) -> int:
         """The size of one model's design."""
         return self.shape[0] * self.shape[1] * self.X.dtype.itemsize
-
-
-def choice(name: str, value: Any, allowed: Sequence[Any]) -> None:
-    if not isinstance(value, str | int | np.integer) or value not in allowed:
-        listed = ", ".join(map(repr, allowed))
-        raise ValueError(f"{name} must be one of {listed}, but got {value!r}.")
-
-
-def count(name: str, value: Any, minimum: int = 1) -> int:
-    """A whole number that sets a shape."""
-    if isinstance(value, bool | jax.core.Tracer) or not hasattr(value, "__index__"):
-        raise TypeError(f"{name} must be a Python integer (static under jit), but got {value!r}.")
-    if operator.index(value) < minimum:
-        raise ValueError(f"{name} must be at least {minimum}, but got {value}.")
-    return operator.index(value)
 
 
 def design(X: Array, name: str = "X") -> tuple[int, int]:

@@ -4,8 +4,8 @@ import pytest
 from scipy import stats
 
 import hatrix as hx
-from hatrix._simulation import shuffles
-from hatrix._simulation.draws import chi_squares, normals, read_seed
+from hatrix._distributions.draws import chi_squares, normals, read_seed
+from hatrix._resampling import shuffles
 
 
 def test_normal_is_standard_normal_and_its_pairs_are_independent():

@@ -1,0 +1,1 @@
+"""`Fit`, and the thin public functions that return one."""
