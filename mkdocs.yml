@@ -30,6 +30,7 @@ nav:
       - robust.md
       - formulas.md
       - simulation.md
+      - power.md
       - gradients.md
       - scaling.md
       - from-r.md
