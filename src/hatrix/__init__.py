@@ -28,6 +28,7 @@ from hatrix._kernel import Status
 from hatrix._resampling.bootstrap import Bootstrap, bootstrap
 from hatrix._resampling.permutation import PermutationTest, permutation_test
 from hatrix._simulation.averages import Measure
+from hatrix._simulation.merge import merge_studies
 from hatrix._simulation.performance import Performance, performance
 from hatrix._simulation.power import power, sample_size
 from hatrix._simulation.sampling import GaussianDesign, sample_fits
@@ -67,6 +68,7 @@ __all__ = [
     "lm",
     "loglik",
     "manova",
+    "merge_studies",
     "mle",
     "moderate",
     "normal",

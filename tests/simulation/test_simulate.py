@@ -1,3 +1,7 @@
+import pickle
+import re
+import threading
+import time
 import tracemalloc
 from concurrent.futures import Future
 
@@ -8,7 +12,8 @@ import pytest
 from oracles import close
 
 import hatrix as hx
-from hatrix._simulation import program
+from hatrix._execution import thread_pool
+from hatrix._simulation import gather, program, tasks, traces
 
 
 def replicate(key):
@@ -125,6 +130,112 @@ def test_an_interrupted_study_hands_back_what_it_finished():
         hx.simulate(shifted, 4000, executor=Interrupting(0), **options)
 
 
+def uneven(key, n):
+    """Larger samples get smaller tiles."""
+    return {"estimate": jax.random.uniform(key, (n,))[:2].sum(), "truth": 1.0}
+
+
+@pytest.mark.parametrize("reduce", [None, "mean", "performance"])
+@pytest.mark.parametrize("sizes", [[4, 5, 6], [4, 20_000, 3000]])
+def test_after_ctrl_c_each_replicate_counts_once(reduce, sizes):
+    def run(reps, **more):
+        return hx.simulate(uneven, reps, conditions={"n": sizes}, reduce=reduce, **more)
+
+    def numbers(found):
+        return found.bias if reduce == "performance" else found["estimate"]
+
+    whole = run(500)
+    for allowed in (10, 11, 12, 19):
+        with pytest.warns(UserWarning, match="Interrupted") as caught:
+            part = run(500, executor=Interrupting(allowed))
+        done = int(re.search(r"range\((\d+), 500\)", str(caught[0].message))[1])
+        counted = numbers(part).reps if reduce else len(numbers(part))
+        assert 0 < done < 500 and np.all(counted == done)
+        close(numbers(hx.merge_studies([part, run(range(done, 500))])), numbers(whole))
+
+
+def test_ctrl_c_stops_the_threads_of_a_local_study(monkeypatch):
+    tiles, add = [], gather.Tallied.add
+
+    def interrupted(self, *round):
+        if self.finished:
+            raise KeyboardInterrupt
+        add(self, *round)
+
+    def slow(self, task, start, tile=tasks.Runner._tile):
+        time.sleep(0.01)
+        tiles.append(threading.current_thread())
+        return tile(self, task, start)
+
+    monkeypatch.setattr(gather.Tallied, "add", interrupted)
+    monkeypatch.setattr(tasks.Runner, "_tile", slow)
+    with pytest.warns(UserWarning, match="after 7 of"):
+        hx.simulate(replicate, 10**6, batch_size=7, reduce="mean")
+    ran = len(tiles)
+    time.sleep(0.05)
+    assert len(tiles) == ran and set(tiles) <= thread_pool._threads
+
+
+def test_only_normal_draws_are_rewritten_and_none_changes():
+    def draws(key):
+        kinds = jax.random.normal, jax.random.uniform, jax.random.laplace
+        return [kind(key, (3, 2), dtype) for kind in kinds for dtype in (float, jnp.float32)]
+
+    key = jax.random.key(0)
+    before = traces.without_constants(jax.make_jaxpr(draws)(key))
+    after = traces.with_flat_draws(before)
+    assert sum(a is not b for a, b in zip(before.eqns, after.eqns, strict=True)) == 2
+    close(jax.core.eval_jaxpr(after, [], key), draws(key), rtol=0)
+
+
+@pytest.mark.parametrize("library", [None, "pandas", "polars", "pyarrow"])
+def test_scenarios_run_along_one_axis(library):
+    rows = [{"effect": 0.0, "n": 9}, {"n": 4, "effect": 0.5}, {"effect": 2.0, "n": 9}]
+    if library is not None:
+        module = pytest.importorskip(library)
+        rows = (module.Table.from_pylist if library == "pyarrow" else module.DataFrame)(rows)
+    grid = hx.simulate(shifted, 64, conditions={"effect": [0.0, 0.5, 2.0], "n": [4, 9]})
+    close(hx.simulate(shifted, 64, conditions=rows), grid[:, [0, 1, 2], [1, 0, 1]], rtol=0)
+    table = hx.simulate(shifted, 64, conditions=rows, reduce="mean").table()
+    assert (table["effect"], table["n"]) == ([0, 0.5, 2], [9, 4, 9])
+    close(np.array(table["value"]), grid[:, [0, 1, 2], [1, 0, 1]].mean(0))
+
+
+def test_means_have_a_table_and_keep_their_structure():
+    def nested(key, value):
+        z = value + jax.random.uniform(key, (2,))
+        return {"z": z, "a": {"b": z[0]}}
+
+    options = {"conditions": {"value": [0.0, 1.0]}}
+    z = hx.simulate(nested, 64, **options)["z"].mean(0)
+    found = hx.simulate(nested, 64, reduce="mean", **options)
+    table = pickle.loads(pickle.dumps(found)).table()
+    assert list(table) == ["value_", "quantity", "value", "mcse", "reps", "failed"]
+    assert table["quantity"] == ["z[0]", "z[1]", "a.b"] * 2
+    close(np.array(table["value"]), z[:, [0, 1, 0]].ravel())
+    assert isinstance(found, dict) and isinstance(found["a"]["b"], hx.Measure)
+    values = jax.tree.map(lambda m: m.value, found, is_leaf=lambda m: isinstance(m, hx.Measure))
+    close(values["z"], z)
+    pair = hx.simulate(lambda key: tuple(jax.random.uniform(key, (2,))), 64, reduce="mean")
+    assert pair.table()["quantity"] == ["0", "1"] and pair[1].table()["value"] == [pair[1].value]
+
+
+def test_parts_that_do_not_belong_together_do_not_merge():
+    def run(reps, seed=0, effect=0.0, reduce="mean"):
+        options = {"conditions": {"effect": [effect], "n": [4]}, "reduce": reduce}
+        return hx.simulate(shifted, reps, seed, 64, **options)
+
+    both = hx.merge_studies([run(range(64, 128)), run(64), run(64, seed=1)])
+    assert both.table()["reps"] == [192]
+    for other, words in [
+        (run(range(127, 191)), "overlap"),
+        (run(64, seed=2, effect=1.0), "conditions"),
+        (run(64, seed=2, reduce=None), "same reduce"),
+    ]:
+        with pytest.raises(ValueError, match=words):
+            hx.merge_studies([both, other])
+
+
 def test_a_study_can_be_transformed():
     def mean_square(scale, seed):
         draws = hx.simulate(lambda key: scale * replicate(key)["z"], 100, seed, batch_size=7)
@@ -151,6 +262,10 @@ def test_the_callers_precision_reaches_every_thread():
         ({"devices": 4}, ValueError, "devices must be a list"),
         ({"executor": 4}, TypeError, "executor must be"),
         ({"conditions": {"n": 5}}, TypeError, "must be a list"),
+        ({"conditions": [1, 2]}, TypeError, "list of scenarios"),
+        ({"conditions": []}, ValueError, "is empty"),
+        ({"conditions": [{"a": 1}, {"b": 1}]}, ValueError, "same conditions"),
+        ({"checkpoint": True}, TypeError, "path of a file"),
         ({"conditions": {"n": []}}, ValueError, "is empty"),
         ({"replicate": hx.normal, "conditions": {"shape": [1, 2]}}, ValueError, "same shapes"),
         ({"replicate": lambda key: float(hx.normal(key))}, TypeError, "cannot be traced"),

@@ -18,7 +18,7 @@ from hatrix._execution.options import choice, count
 from hatrix._execution.products import einsum, fused_sums, once
 from hatrix._execution.progress import progress_bar
 from hatrix._execution.sharding import partitions, vary_like
-from hatrix._execution.threads import compile_for_threads, for_each
+from hatrix._execution.threads import compile_for_threads, for_each, thread_pool
 
 __all__ = [
     "ABSENT",
@@ -49,6 +49,7 @@ __all__ = [
     "redo",
     "require_memory",
     "run",
+    "thread_pool",
     "tile_bytes",
     "tile_options",
     "vary_like",

@@ -10,7 +10,7 @@ import jax
 Item = TypeVar("Item")
 
 _lapack = threading.Lock()
-_pool = ThreadPoolExecutor(1024, thread_name_prefix="hatrix")  # starts threads as it needs them
+thread_pool = ThreadPoolExecutor(1024, thread_name_prefix="hatrix")  # starts threads as needed
 
 
 def compile_for_threads(lowered: Any, options: dict[str, Any]) -> Callable:
@@ -46,7 +46,7 @@ def for_each(work: Callable[[Item, int], None], items: Iterable[Item], workers: 
             stop.set()
             raise
 
-    others = [_pool.submit(drain, worker) for worker in range(1, workers)]
+    others = [thread_pool.submit(drain, worker) for worker in range(1, workers)]
     try:
         drain(0)
     finally:

@@ -1,7 +1,8 @@
 """Means and variances over replicates, gathered tile by tile in float64."""
 
 import dataclasses
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -47,9 +48,16 @@ class Tally:
         return Tally(reps, self.mean + gap * share, squares, self.failed + other.failed)
 
     @classmethod
-    def stack(cls, grid: tuple[int, ...], *cells: "Tally") -> "Tally":
-        fields = zip(*map(dataclasses.astuple, cells), strict=True)
-        return cls(*(np.reshape(field, grid + np.shape(field[0])) for field in fields))
+    def empty(cls, shape: tuple[int, ...]) -> "Tally":
+        return cls(*(np.zeros(shape, t) for t in (np.int64, np.float64, np.float64, np.int64)))
+
+    @classmethod
+    def stack(cls, tallies: Sequence["Tally"], axis: int = 0) -> "Tally":
+        return cls(*(np.stack(f, axis) for f in zip(*(t.fields for t in tallies), strict=True)))
+
+    @property
+    def fields(self) -> tuple[np.ndarray, ...]:
+        return self.reps, self.mean, self.squares, self.failed
 
     @property
     def sd(self) -> np.ndarray:
@@ -61,3 +69,13 @@ class Tally:
 
     def measure(self, value: np.ndarray, mcse: np.ndarray) -> Measure:
         return Measure(*(np.asarray(a)[()] for a in (value, mcse, self.reps, self.failed)))
+
+
+@dataclasses.dataclass(frozen=True)
+class Source:
+    """What a result was computed from, which lets it be merged with others."""
+
+    tallies: dict[Any, Tally]
+    grid: dict[str, list[Any]]
+    runs: tuple[tuple[int, range], ...] = ()
+    """The seed and the replicates of each part, where these are known."""

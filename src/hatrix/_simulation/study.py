@@ -3,9 +3,11 @@
 import contextlib
 import functools
 import math
+import os
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
+from concurrent.futures import Executor
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -14,23 +16,30 @@ from jax import lax
 
 from hatrix._distributions.draws import read_reps, read_seed
 from hatrix._execution import choice, count, is_traced, progress_bar, require_memory
-from hatrix._simulation.averages import Tally
-from hatrix._simulation.conditions import Conditions, read_conditions, trace_cells
-from hatrix._simulation.performance import from_tallies, tally_outcomes
+from hatrix._simulation.averages import Source
+from hatrix._simulation.checkpoint import Checkpoint, identify
+from hatrix._simulation.conditions import Cell, Conditions, read_conditions, trace_cells
+from hatrix._simulation.gather import Stacked, Summarise, Tallied
+from hatrix._simulation.means import means, tally_leaves
+from hatrix._simulation.outcomes import tally_outcomes
+from hatrix._simulation.performance import from_tallies
 from hatrix._simulation.program import Program
-from hatrix._simulation.tasks import Runner, Study, check_executor, run_tiles
+from hatrix._simulation.tasks import Runner, Study, check_executor, run_rounds
+
+_SUMMARIES: dict[str, Summarise] = {"mean": tally_leaves, "performance": tally_outcomes}
 
 
 def simulate(
     replicate: Callable,
     reps: int | range,
-    seed: Any = 0,
+    seed: int | jax.Array = 0,
     batch_size: int | None = None,
     *,
     conditions: Conditions | None = None,
-    reduce: str | None = None,
+    reduce: Literal["mean", "performance"] | None = None,
     devices: Sequence[Any] | None = None,
-    executor: Any = None,
+    executor: Executor | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
 ) -> Any:
     """Run `replicate(key)` many times, in tiles on every core, and stack what it returns.
 
@@ -43,12 +52,16 @@ def simulate(
         reps: How many replicates, or a `range` of them.
         seed: An integer or a JAX key.
         batch_size: Replicates in a tile. By default a tile fits the cache.
-        conditions: Values for keyword arguments of `replicate`, of which every combination is run.
+        conditions: Values for keyword arguments of `replicate`. A dict of lists runs every
+            combination. A list of dicts, or a data frame, runs those scenarios, along one axis.
             Floats share compiled code. Any other value, such as an integer, is compiled in.
         reduce: `"mean"` gives a `Measure` for each array. `"performance"` gives a `Performance`,
-            for a replicate that returns a dict of arguments of `performance`. Neither stacks.
+            for a replicate that returns a dict of arguments of `performance`, or such a dict for
+            each method. Neither stacks, and both have a `table()`.
         devices: The local devices to use. By default, every accelerator or else the CPU.
         executor: A `concurrent.futures.Executor` that runs the tiles.
+        checkpoint: A file in which progress is saved. The same call resumes from it, and a call
+            with more `reps` extends it. A file from another study is refused.
 
     Returns:
         NumPy arrays `(reps, *conditions, ...)`, or JAX arrays if the study is being transformed.
@@ -65,6 +78,8 @@ def simulate(
     if reduce is not None:
         choice("reduce", reduce, tuple(_SUMMARIES))
     _check_placement(devices, executor)
+    if checkpoint is not None and not isinstance(checkpoint, str | os.PathLike):
+        raise TypeError(f"checkpoint must be the path of a file, but got {checkpoint!r}.")
     cells = trace_cells(replicate, grid)
     if not any(program.is_random for program, _ in cells):
         warnings.warn(
@@ -83,36 +98,55 @@ def simulate(
         require_memory(size * program.largest, f"A tile of {size:,}", remedy, on_device=True)
 
     if is_traced(words, [(program.constants, values) for program, values in cells]):
-        if reduce is not None or devices is not None or executor is not None:
-            raise TypeError("Under jit, vmap or grad, leave out reduce, devices and executor.")
+        if any(option is not None for option in (reduce, devices, executor, checkpoint)):
+            raise TypeError(
+                "Under jit, vmap or grad, leave out reduce, devices, executor and checkpoint."
+            )
         return _traced(cells, numbers, words, batch_size, shape)
 
     study = Study(replicate, grid, np.asarray(words), _SUMMARIES.get(reduce or ""))
-    results = _Tallied(len(cells)) if reduce else _Stacked(cells, len(numbers))
-    tiles = run_tiles(Runner(study, cells, devices), numbers, batch_size, executor)
+    results = Tallied(cells, study.summarise) if study.summarise else Stacked(cells, len(numbers))
+    file = None
+    if checkpoint is not None:
+        file = Checkpoint(checkpoint, identify(study, cells, reduce), numbers, results)
+    _run(Runner(study, cells, devices), numbers, batch_size, executor, results, file)
+
+    unflatten = cells[0].program.unflatten
+    if isinstance(results, Stacked):
+        return unflatten([_reps_first(array, shape, np) for array in results.arrays()])
+    runs = ((study.seed_number, numbers[: results.finished]),)
+    source = Source(results.tallies(shape), grid, runs)
+    return from_tallies(source) if reduce == "performance" else means(source, unflatten)
+
+
+def _run(
+    runner: Runner,
+    reps: range,
+    batch_size: int | None,
+    executor: Executor | None,
+    results: Stacked | Tallied,
+    file: Checkpoint | None,
+) -> None:
+    """Add to `results` until they hold all of `reps`, or until Ctrl-C."""
+    rounds = run_rounds(runner, reps, results.finished, batch_size, executor)
+    bar = progress_bar(len(reps) - results.finished, "reps")
     try:
-        with contextlib.closing(tiles), progress_bar(len(numbers) * len(cells), "reps") as advance:
-            for cell, size, tile in tiles:
-                results.add(cell, size, tile)
-                advance(size)
+        with contextlib.closing(rounds), bar as advance:
+            for finished, tiles in rounds:
+                advance(finished - results.finished)
+                results.add(finished, tiles)
+                if file is not None:
+                    file.save_if_due()
     except KeyboardInterrupt:
         if not results.finished:
             raise
-        warnings.warn(
-            f"Interrupted after {results.finished:,} of {len(numbers):,} replicates. The rest are "
-            f"reps={numbers[results.finished :]}.",
-            stacklevel=2,
-        )
-    found = results.collect(shape)
-    if reduce == "performance":
-        return from_tallies(found, grid)
-    return jax.tree.map(Tally.average, found) if reduce else found
-
-
-_SUMMARIES: dict[str, Callable] = {
-    "mean": functools.partial(jax.tree.map, Tally.of),
-    "performance": tally_outcomes,
-}
+        if rest := reps[results.finished :]:
+            remedy = f"The rest are reps={rest}." if file is None else "The same call resumes."
+            message = f"Interrupted after {results.finished:,} of {len(reps):,} replicates."
+            warnings.warn(f"{message} {remedy}", stacklevel=3)
+    finally:
+        if file is not None:
+            file.save()
 
 
 def _check_placement(devices: Any, executor: Any) -> None:
@@ -127,57 +161,13 @@ def _check_placement(devices: Any, executor: Any) -> None:
             raise ValueError(f"devices must be a list like jax.local_devices(), but got {devices}.")
 
 
-def _common_leaves(cells: list[tuple[Program, tuple]]) -> list[tuple[tuple[int, ...], Any]]:
-    """The shape of each result, and a dtype that holds it under every condition."""
-    alike = zip(*(jax.tree.leaves(program.shapes) for program, _ in cells), strict=True)
-    return [(each[0].shape, np.result_type(*{a.dtype for a in each})) for each in alike]
-
-
-class _Stacked:
-    def __init__(self, cells: list[tuple[Program, tuple]], reps: int) -> None:
-        self.tree, self.done = jax.tree.structure(cells[0][0].shapes), [0] * len(cells)
-        self.arrays = [
-            np.empty((len(cells), reps, *s), dtype) for s, dtype in _common_leaves(cells)
-        ]
-
-    @property
-    def finished(self) -> int:
-        return min(self.done)
-
-    def add(self, cell: int, size: int, parts: list[np.ndarray]) -> None:
-        for array, part in zip(self.arrays, parts, strict=True):
-            array[cell, self.done[cell] : self.done[cell] + size] = part
-        self.done[cell] += size
-
-    def collect(self, grid: tuple[int, ...]) -> Any:
-        arrays = [_reps_first(a, grid, np)[: self.finished] for a in self.arrays]
-        return jax.tree.unflatten(self.tree, arrays)
-
-
-class _Tallied:
-    def __init__(self, cells: int) -> None:
-        self.cells: list[tuple[int, Any]] = [(0, None)] * cells
-
-    @property
-    def finished(self) -> int:
-        return min(done for done, _ in self.cells)
-
-    def add(self, cell: int, size: int, tallies: Any) -> None:
-        done, earlier = self.cells[cell]
-        merged = jax.tree.map(Tally.__add__, earlier, tallies) if done else tallies
-        self.cells[cell] = done + size, merged
-
-    def collect(self, grid: tuple[int, ...]) -> Any:
-        return jax.tree.map(functools.partial(Tally.stack, grid), *(t for _, t in self.cells))
-
-
 def _reps_first(array: Any, grid: tuple[int, ...], xp: Any) -> Any:
     """`(reps, *grid, ...)` from `(cells, reps, ...)`."""
     return xp.moveaxis(array.reshape(grid + array.shape[1:]), len(grid), 0)
 
 
 def _traced(
-    cells: list[tuple[Program, tuple]],
+    cells: list[Cell],
     reps: range,
     seed: Any,
     batch_size: int | None,
@@ -196,4 +186,4 @@ def _traced(
 
     alike = zip(*(run(*cell) for cell in cells), strict=True)
     arrays = [_reps_first(jnp.stack(each), grid, jnp) for each in alike]
-    return jax.tree.unflatten(jax.tree.structure(cells[0][0].shapes), arrays)
+    return cells[0].program.unflatten(arrays)

@@ -8,19 +8,20 @@ import itertools
 import threading
 import uuid
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, Future, wait
 from typing import Any
 
 import jax
 import numpy as np
 
-from hatrix._execution import cores, on_cpu
-from hatrix._simulation.conditions import trace_cells
-from hatrix._simulation.program import Program, x64_enabled
+from hatrix._execution import cores, on_cpu, thread_pool
+from hatrix._simulation.conditions import Cell, Grid, trace_cells
+from hatrix._simulation.program import x64_enabled
 
 _TASKS = 256  # that an executor has in hand, and into which a study of moderate size is cut
 _TASK_BYTES = 4 << 20
 _TASK_TILES = 256
+_ROUND_TILES = 64  # of one condition, which bounds the work that an interruption loses
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,11 +29,15 @@ class Study:
     """All that a worker must know. `summarise` is applied to each tile's results, if given."""
 
     replicate: Callable
-    grid: dict[str, list[Any]]
+    grid: Grid
     seed: np.ndarray
     summarise: Callable | None
     x64: bool = dataclasses.field(default_factory=x64_enabled)
     name: str = dataclasses.field(default_factory=lambda: uuid.uuid4().hex)
+
+    @property
+    def seed_number(self) -> int:
+        return int(self.seed[0]) << 32 | int(self.seed[1])
 
 
 @dataclasses.dataclass(frozen=True, order=True)
@@ -49,7 +54,7 @@ class Runner:
     """Runs tasks in this process, on each device in turn."""
 
     def __init__(
-        self, study: Study, cells: list[tuple[Program, tuple]], devices: Sequence[Any] | None = None
+        self, study: Study, cells: list[Cell], devices: Sequence[Any] | None = None
     ) -> None:
         self.study, self.cells = study, cells
         # Simulated CPU devices share the cores that threads use already.
@@ -72,7 +77,7 @@ class Runner:
         parts = [np.asarray(a)[: task.stop - start] for a in leaves]
         if self.study.summarise is None:
             return parts
-        return self.study.summarise(jax.tree.unflatten(jax.tree.structure(program.shapes), parts))
+        return self.study.summarise(self.cells[0].program.unflatten(parts))
 
 
 _runners: dict[str, Runner] = {}  # in a worker, for the latest studies
@@ -100,34 +105,69 @@ def check_executor(executor: Any) -> None:
         )
 
 
-def run_tiles(
-    runner: Runner, reps: range, batch_size: int | None, executor: Any
-) -> Generator[tuple[int, int, Any], None, None]:
-    """`(cell, replicates, results)` of each tile. All conditions advance together, in order."""
+def run_rounds(
+    runner: Runner, reps: range, finished: int, batch_size: int | None, executor: Executor | None
+) -> Generator[tuple[int, list[list[Any]]], None, None]:
+    """Run all but the first `finished` replicates. Yields how many are done, and the new tiles.
 
-    def tasks(cell: int) -> Iterator[Task]:
-        program = runner.cells[cell][0]
-        size = min(batch_size, len(reps)) if batch_size else program.tile_size(len(reps))
+    A round holds the same replicates under every condition, as a list of tiles for each cell.
+    """
+    sizes = [
+        min(batch_size, len(reps)) if batch_size else cell.program.tile_size(len(reps))
+        for cell in runner.cells
+    ]
+    # Sizes are all equal, or all powers of two, so each divides the largest.
+    stride = min(max(sizes), _ROUND_TILES * min(sizes))
+    sizes, rest = [min(size, stride) for size in sizes], reps[finished:]
+
+    def tasks(cell: int, size: int) -> Iterator[Task]:
         tiles = 1
         if executor is not None:
-            tiles = min(len(reps) * len(runner.cells) // (size * _TASKS), _TASK_TILES)
+            tiles = min(len(rest) * len(sizes) // (size * _TASKS), _TASK_TILES)
             if runner.study.summarise is None:
-                tiles = min(tiles, _TASK_BYTES // (size * program.result_bytes + 1))
+                each = size * runner.cells[cell].program.result_bytes
+                tiles = min(tiles, _TASK_BYTES // (each + 1))
         step = size * max(tiles, 1)
-        return (Task(start, cell, min(start + step, reps.stop), size) for start in reps[::step])
+        return (Task(start, cell, min(start + step, rest.stop), size) for start in rest[::step])
 
-    pending = heapq.merge(*map(tasks, range(len(runner.cells))))
-    with contextlib.ExitStack() as stack:
-        if executor is None:
-            workers = max(cores() + 1 if on_cpu() else 0, 2 * len(runner.devices))
-            pool = stack.enter_context(ThreadPoolExecutor(workers, thread_name_prefix="hatrix"))
-            done = _in_order(lambda task: pool.submit(runner, task), pending, 2 * workers)
-        else:
-            study = runner.study
-            done = _in_order(lambda task: executor.submit(_run_task, study, task), pending, _TASKS)
-        for task, tiles in stack.enter_context(contextlib.closing(done)):
-            for start, tile in zip(range(task.start, task.stop, task.size), tiles, strict=True):
-                yield task.cell, min(task.size, task.stop - start), tile
+    pending = heapq.merge(*itertools.starmap(tasks, enumerate(sizes)))
+    if executor is None:
+        done = _on_threads(runner, pending)
+    else:
+        study = runner.study
+        done = _in_order(lambda task: executor.submit(_run_task, study, task), pending, _TASKS)
+    waiting = [collections.deque[Any]() for _ in sizes]
+    with contextlib.closing(done):
+        while finished < len(reps):
+            length, found = min(stride, len(reps) - finished), []
+            for queue, size in zip(waiting, sizes, strict=True):
+                while len(queue) * size < length:
+                    task, tiles = next(done)
+                    waiting[task.cell].extend(tiles)
+                found.append([queue.popleft() for _ in range(0, length, size)])
+            finished += length
+            yield finished, found
+
+
+def _on_threads(runner: Runner, tasks: Iterable[Task]) -> Generator[tuple[Task, Any], None, None]:
+    """Run tasks in hatrix's pool, of which a study uses a few threads. None outlives the study."""
+    workers = max(cores() + 1 if on_cpu() else 0, 2 * len(runner.devices))
+    turns, stop = threading.Semaphore(workers), threading.Event()
+    latest = collections.deque[Future](maxlen=2 * workers)
+
+    def run(task: Task) -> list[Any]:
+        with turns:
+            return [] if stop.is_set() else runner(task)
+
+    def submit(task: Task) -> Future:
+        latest.append(thread_pool.submit(run, task))
+        return latest[-1]
+
+    try:
+        yield from _in_order(submit, tasks, 2 * workers)
+    finally:
+        stop.set()
+        wait([future for future in latest if not future.cancelled()])
 
 
 def _in_order(

@@ -1,0 +1,156 @@
+"""What can be read from a trace, and the one change made to it.
+
+A step is recognised by tracing the public function that would have made it, so nothing here
+depends on what JAX calls its primitives or their parameters.
+"""
+
+import dataclasses
+import functools
+import hashlib
+import math
+import re
+import types
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.custom_batching import custom_vmap
+from jax.extend import core
+
+from hatrix._execution import once
+
+
+def without_constants(trace: core.ClosedJaxpr) -> core.Jaxpr:
+    """The same steps, which take the constants as their first arguments."""
+    inputs = [*trace.constvars, *trace.invars]
+    origin = trace.debug_info.with_unknown_names()
+    return core.Jaxpr([], inputs, trace.outvars, trace.eqns, trace.effects, origin)
+
+
+def outline(trace: core.Jaxpr | core.ClosedJaxpr) -> tuple:
+    """What decides the compiled code, as a hashable value. Inner traces count by identity."""
+    places: dict[core.Var, int] = {}
+
+    def name(atom: core.Var | core.Literal) -> tuple:
+        if isinstance(atom, core.Literal):
+            return atom.aval, np.asarray(atom.val).tobytes()
+        return atom.aval, places.setdefault(atom, len(places))
+
+    inputs = tuple(map(name, [*trace.constvars, *trace.invars]))
+    steps = tuple(
+        (step.primitive, *step.params.items(), *map(name, [*step.invars, *step.outvars]))
+        for step in trace.eqns
+    )
+    return inputs, steps, tuple(map(name, trace.outvars))
+
+
+def digest(value: object) -> str:
+    """A hash of traces, arrays and plain values, which another process can reproduce."""
+    inner: dict[int, str] = {}  # a jitted function that is called twice is read once
+
+    def pieces(part: object) -> Iterator[bytes]:
+        if isinstance(part, core.Jaxpr | core.ClosedJaxpr):
+            if id(part) not in inner:
+                inner[id(part)] = hashed((outline(part), getattr(part, "consts", [])))
+            yield inner[id(part)].encode()
+        elif isinstance(part, np.ndarray | np.generic | jax.Array):
+            is_key = jnp.issubdtype(part.dtype, jax.dtypes.prng_key)
+            array = np.asarray(jax.random.key_data(jnp.asarray(part)) if is_key else part)
+            yield from pieces((str(part.dtype), array.shape))
+            yield from pieces(array.tolist()) if array.dtype == object else [array.tobytes()]
+        elif isinstance(part, tuple | list):
+            yield b"%d items" % len(part)
+            for item in part:
+                yield from pieces(item)
+        elif isinstance(part, Mapping | set | frozenset):
+            items = part.items() if isinstance(part, Mapping) else part
+            yield from pieces(sorted(map(hashed, items)))
+        elif isinstance(part, types.FunctionType):
+            yield from pieces(part.__code__)
+        elif isinstance(part, types.CodeType):
+            yield from pieces((part.co_code, part.co_consts, part.co_names))
+        elif isinstance(part, functools.partial):
+            yield from pieces((part.func, part.args, part.keywords))
+        elif dataclasses.is_dataclass(part) and not isinstance(part, type):
+            yield from pieces([getattr(part, f.name, None) for f in dataclasses.fields(part)])
+        elif callable(part) and not isinstance(part, type | np.ufunc):
+            yield type(part).__name__.encode()  # such as a derivative rule, whose text has paths
+        elif hasattr(part, "__array__") and not isinstance(part, type):
+            yield from pieces(np.asarray(part))
+        else:
+            yield re.sub(r"\b0x[0-9a-fA-F]{6,}", "", repr(part)).encode()
+
+    def hashed(part: object) -> str:
+        found = hashlib.sha256()
+        for piece in pieces(part):
+            found.update(piece)
+            found.update(b"\0")
+        return found.hexdigest()
+
+    return hashed(value)
+
+
+def with_flat_draws(trace: core.Jaxpr) -> core.Jaxpr:
+    """The same trace, in which `jax.random.normal` fills a flat array, once, with equal values.
+
+    Otherwise XLA draws again for each use, and does not vectorise over a short last axis.
+    """
+
+    def rewrite(step: core.JaxprEqn) -> core.JaxprEqn:
+        if not len(step.invars) == len(step.outvars) == 1:
+            return step
+        key: Any = step.invars[0].aval
+        result: Any = step.outvars[0].aval
+        draws = jnp.issubdtype(getattr(key, "dtype", bool), jax.dtypes.prng_key) and not key.shape
+        if not draws or not jnp.issubdtype(getattr(result, "dtype", bool), jnp.floating):
+            return step
+
+        def usual(key: jax.Array) -> jax.Array:
+            return jax.random.normal(key, result.shape, result.dtype)
+
+        @jax.jit
+        def flat(key: jax.Array) -> jax.Array:
+            return once(jax.random.normal(key, (result.size,), result.dtype)).reshape(result.shape)
+
+        known = jax.make_jaxpr(usual)(key).eqns
+        if [(s.primitive, digest(s.params)) for s in known] != [
+            (step.primitive, digest(step.params))
+        ]:
+            return step
+        return jax.make_jaxpr(flat)(key).eqns[0].replace(invars=step.invars, outvars=step.outvars)
+
+    return trace.replace(eqns=[rewrite(step) for step in trace.eqns])
+
+
+def follow(trace: core.Jaxpr, random: set[core.Var]) -> tuple[int, list[bool]]:
+    """The bytes of the largest value made from the `random` ones, and which results are such."""
+
+    def among(atoms: list) -> list[bool]:
+        return [not isinstance(atom, core.Literal) and atom in random for atom in atoms]
+
+    largest = 0
+    for step in trace.eqns:
+        if not any(flags := among(step.invars)):
+            continue
+        random.update(step.outvars)
+        largest = max([largest, *(nbytes(result.aval) for result in step.outvars)])
+        if step.primitive is not _batching_rule():  # the kernel makes its own tiles
+            for inner in core.jaxprs_in_params(step.params):
+                alike = len(inner.invars) == len(flags)
+                inputs = {v for i, v in enumerate(inner.invars) if not alike or flags[i]}
+                largest = max(largest, follow(inner, inputs)[0])
+    return largest, among(trace.outvars)
+
+
+@functools.cache
+def _batching_rule() -> core.Primitive:
+    """The primitive of a function that has a `vmap` rule of its own."""
+    function = custom_vmap(lambda x: x)
+    function.def_vmap(lambda size, batched, x: (x, *batched))
+    return jax.make_jaxpr(function)(0.0).eqns[-1].primitive
+
+
+def nbytes(value: Any) -> int:
+    return math.prod(value.shape) * value.dtype.itemsize if hasattr(value, "dtype") else 0
