@@ -21,6 +21,9 @@ from jax.extend import core
 
 from hatrix._execution import once
 
+_PLAIN = int, str, bytes, types.NoneType, core.Primitive
+_dtype_name = functools.cache(str)  # NumPy takes microseconds, and a trace has many values
+
 
 def without_constants(trace: core.ClosedJaxpr) -> core.Jaxpr:
     """The same steps, which take the constants as their first arguments."""
@@ -51,7 +54,15 @@ def digest(value: object) -> str:
     inner: dict[int, str] = {}  # a jitted function that is called twice is read once
 
     def pieces(part: object) -> Iterator[bytes]:
-        if isinstance(part, core.Jaxpr | core.ClosedJaxpr):
+        if type(part) in _PLAIN:
+            yield repr(part).encode()
+        elif isinstance(part, jax.core.ShapedArray):
+            yield from pieces((_dtype_name(part.dtype), repr(part.shape), part.weak_type))
+        elif isinstance(part, tuple | list):
+            yield b"%d items" % len(part)
+            for item in part:
+                yield from pieces(item)
+        elif isinstance(part, core.Jaxpr | core.ClosedJaxpr):
             if id(part) not in inner:
                 inner[id(part)] = hashed((outline(part), getattr(part, "consts", [])))
             yield inner[id(part)].encode()
@@ -60,10 +71,6 @@ def digest(value: object) -> str:
             array = np.asarray(jax.random.key_data(jnp.asarray(part)) if is_key else part)
             yield from pieces((str(part.dtype), array.shape))
             yield from pieces(array.tolist()) if array.dtype == object else [array.tobytes()]
-        elif isinstance(part, tuple | list):
-            yield b"%d items" % len(part)
-            for item in part:
-                yield from pieces(item)
         elif isinstance(part, Mapping | set | frozenset):
             items = part.items() if isinstance(part, Mapping) else part
             yield from pieces(sorted(map(hashed, items)))
