@@ -1,7 +1,5 @@
 """R's answers, from each case's formula and file."""
 
-import os
-
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -13,19 +11,12 @@ import hatrix as hx
 LIBRARIES = {"pandas": pd.DataFrame, "polars": lambda data: pl.from_pandas(pd.DataFrame(data))}
 libraries = pytest.mark.parametrize("library", LIBRARIES)
 cases = pytest.mark.parametrize("name", r_names())
-FACTORIAL = ("whiteside_ancova_slopes", "mtcars_empty_cell")
 
 
 def fitted(name, library, **options):
     case = r_case(name)
     options |= {key: case[key] for key in ("weights", "offset")}
     return case, hx.lm(case["formula"], LIBRARIES[library](r_frame(case["data"])), **options)
-
-
-def only_if(wanted):
-    """Each new shape takes seconds to compile, and the array functions are tested on them all."""
-    if not (wanted or os.environ.get("HATRIX_EVERY_CASE")):
-        pytest.skip("adds only a new shape; set HATRIX_EVERY_CASE=1")
 
 
 def check(frame, expected, **fields):
@@ -61,7 +52,6 @@ def test_coefficients(name, library):
 @cases
 @libraries
 def test_statistics(name, library):
-    only_if(len(r_case(name)["columns"]) == 2)
     case, model = fitted(name, library)
     statistics = model.statistics()
     check(statistics, case, nobs="nobs", rank="rank", df_resid="df_resid")
@@ -73,7 +63,6 @@ def test_statistics(name, library):
 @cases
 @libraries
 def test_anova(name, library):
-    only_if(name in FACTORIAL)
     case, model = fitted(name, library)
     for type in (1, 2, 3):
         table = model.anova(type)
@@ -91,7 +80,6 @@ def test_anova(name, library):
 @cases
 @libraries
 def test_rows(name, library):
-    only_if(len(r_case(name)["columns"]) == 2 or name == "stackloss_zero_weights")
     case, model = fitted(name, library)
     rows = model.diagnostics()
     agree(rows["fitted"], case["fitted"])
@@ -111,7 +99,6 @@ def test_rows(name, library):
 @cases
 @libraries
 def test_marginal_means(name, library):
-    only_if(name in (*FACTORIAL, "anorexia_offset"))
     case, model = fitted(name, library)
     assert bool(case.get("emmeans")) == bool(case["factors"])
     for expected in case.get("emmeans") or []:
@@ -137,7 +124,6 @@ def test_marginal_means(name, library):
     ],
 )
 def test_robust_covariance(name, options, key):
-    only_if(key == "cluster_hc1")
     expected = r_case(name)["robust_vcov"]
     lags = expected["newey_west_lag"] if key == "newey_west" else None
     _, model = fitted(name, "polars", lags=lags, **options)
@@ -157,7 +143,6 @@ def test_several_responses(name, library):
 
 @pytest.mark.parametrize("name", r_names("limma"))
 def test_matrix_of_genes(name):
-    only_if(False)
     case = r_case(name)
     model = hx.lm(case["formula"], r_frame(case["data"]), responses=r_frame(case["expression"]))
     agree(model.coefficients()["estimate"], numbers(case["coef"]).ravel())

@@ -197,6 +197,8 @@ def test_an_unseen_level_is_named(library):
         ("y / dose ~ g", {}, "inside I"),
         ("y ~ dose | g", {}, "pass by="),
         ("y ~ lag(dose)", {}, "across groups"),
+        ("y ~ I(dose^2)", {}, r"Write I\(dose \*\* 2\)"),
+        ("y ~ I(dose.shift(1))", {"by": "g"}, "from one group of by into another"),
         ("y ~ my dose", {}, "backticks"),
         ("y ~ 0", {}, "no terms"),
         ("~ dose", {}, "responses"),
@@ -210,11 +212,6 @@ def test_mistakes_are_named(formula, options, message):
     for library in (pd.DataFrame, pl.DataFrame):
         with pytest.raises((ValueError, TypeError, MemoryError), match=message):
             hx.lm(formula, library(data), **options)
-
-
-def test_code_that_depends_on_other_rows_does_not_predict():
-    with pytest.raises(ValueError, match="depends on other rows"):
-        hx.lm("y ~ I(x - x.min())", BASE).predict({"x": [1, 2]})
 
 
 def test_importing_hatrix_imports_no_extra():

@@ -1,5 +1,7 @@
 """What each plot draws, read back from its axes."""
 
+import types
+
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
@@ -53,13 +55,40 @@ def test_means_have_a_line_for_each_level_of_by():
     assert len(ax.get_legend().texts) == 2
 
 
+@pytest.mark.parametrize("dated", [False, True])
+def test_lines_are_each_groups_own_over_its_own_range(dated):
+    days = np.array([0, 1, 2, 3, 2, 4, 5, 7.0])
+    data = pd.DataFrame({"g": [ODD] * 4 + ["v"] * 4, "y": [1, 2, 3, 6, 0, 9, 2, 7]})
+    data["x"] = pd.to_datetime(days, unit="D") if dated else days
+    crossed, apart = hx.lm("y ~ g * x", data), hx.lm("y ~ x", data, by="g")
+    for ax in (hx.plot.lines(crossed, "x", by="g"), hx.plot.lines(apart, "x")):
+        for points, line, rows in zip(ax.lines[::2], ax.lines[1::2], np.s_[:4, 4:], strict=True):
+            close(points.get_data(), [days[rows], data.y[rows]])
+            x, y = line.get_data()
+            close(y, np.polyval(np.polyfit(days[rows], data.y[rows], 1), x))
+            close(x[[0, -1]], days[rows][[0, -1]], atol=0.04)
+        ax.figure.canvas.draw()
+        assert ax.get_legend().get_window_extent().x0 >= ax.get_window_extent().x1
+
+
+def test_the_smoother_is_smooth_and_follows_a_curve():
+    rng = np.random.default_rng(0)
+    x = rng.uniform(-1, 1, 300)
+    axes = hx.plot.diagnostics(hx.lm("y ~ x", {"x": x, "y": x + x**2 + rng.normal(0, 0.3, 300)}))
+    along, smooth = axes[0, 0].lines[-1].get_data()
+    close(smooth, np.linspace(-1, 1, len(along)) ** 2 - 1 / 3, atol=0.2)
+    assert abs(np.diff(smooth, 2)).max() < 0.003
+    assert not any(ax.get_legend() for ax in axes.flat)
+
+
 def test_a_crowd_is_thinned_but_keeps_its_extremes():
     rng = np.random.default_rng(0)
     estimate, log_p = rng.normal(size=200_000), np.log(rng.uniform(size=200_000))
     estimate[0], log_p[0], log_p[1] = 9, -2000, np.nan
-    tests = hx.Contrast(estimate, None, None, None, log_p, None)
+    tests = types.SimpleNamespace(estimate=estimate, log_pvalue=log_p)
     ax = hx.plot.volcano(tests)
     assert len(ax.lines[0].get_xdata()) < 100_000 and "1 of 199,999" in ax.get_title()
+    assert "1 more have no test" in ax.get_title()
     close(ax.lines[1].get_xydata(), [[9, 2000 / np.log(10)]])
     points = hx.plot.qq(tests).lines[0].get_xydata()
     assert len(points) < 2000

@@ -5,6 +5,7 @@ does not leave part of its span to another that it does not contain (as in `0 + 
 also needs contrasts that sum to zero over the levels that each model has.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -24,6 +25,7 @@ NOTES = (
     "aliased",
     "no unique Type III test: a cell is empty",
     "no error estimate",
+    "no unique Type III test: the columns of an interaction span it too",
     "not fitted",
 )
 
@@ -39,7 +41,7 @@ def anova(fitted: Fitted, type: int) -> Frame:
         for name, column in values.items():
             column[..., :-1][chosen] = getattr(table, name)
     values["df"][..., -1], values["sum_sq"][..., -1] = fit.df_resid, fit.rss
-    notes = _notes(values, np.isnan(fit.rss))
+    notes = _notes(values, np.isnan(fit.rss), _empty_cells(fitted, fitted.sample, [*terms, ()]))
     notes.positions[..., -1] = np.where(np.isnan(fit.rss), len(NOTES) - 1, 0)
     return fitted.frame({"term": [*map(":".join, terms), "Residuals"]}, values | {"note": notes})
 
@@ -61,15 +63,32 @@ def manova(fitted: Fitted, type: int, test: str) -> Frame:
     fields = ("df", "statistic", "fvalue", "df_num", "df_den", "pvalue", "ambiguous")
     values = {name: getattr(table, name) for name in fields}
     nobs = jointly.tally()[0]
-    values |= {"nobs": nobs, "note": _notes(values, nobs[..., 0] == 0)}
+    notes = _notes(values, nobs[..., 0] == 0, _empty_cells(fitted, jointly, list(terms))[0])
+    values |= {"nobs": nobs, "note": notes}
     term = Repeated(list(map(":".join, terms)), np.arange(len(terms)))
     return tidy(fitted.writer, table.df.shape, fitted.group_labels(), {"term": term}, values)
 
 
-def _notes(values: dict[str, Any], failed: np.ndarray) -> Repeated:
+def _notes(values: dict[str, Any], failed: np.ndarray, empty: np.ndarray) -> Repeated:
     """Why each term has no test. This takes `ambiguous` out of the values."""
-    reasons = [failed[..., None], values.pop("ambiguous"), values["df"] == 0]
-    return Repeated(NOTES, np.select([*reasons, np.isnan(values["pvalue"])], [4, 2, 1, 3]))
+    ambiguous = values.pop("ambiguous")
+    reasons = [failed[..., None], ambiguous & empty, ambiguous, values["df"] == 0]
+    return Repeated(NOTES, np.select([*reasons, np.isnan(values["pvalue"])], [5, 2, 4, 1, 3]))
+
+
+def _empty_cells(fitted: Fitted, sample: Sample, terms: list[Term]) -> np.ndarray:
+    """`(..., terms)`: whether each model lacks a cell of an interaction that contains the term."""
+    factors = fitted.design.factors
+    empty = np.zeros((*sample.tally().shape[:-1], len(terms)), bool)
+    for term in terms:
+        crossed = [factors[name] for name in term if name in factors]
+        if len(crossed) > 1:
+            sizes = [len(factor.levels) for factor in crossed]
+            cells = np.ravel_multi_index([factor.codes for factor in crossed], sizes, "clip")
+            filled = np.count_nonzero(sample.tally(cells, math.prod(sizes)), -1)
+            lacks = filled < math.prod(sample.has_levels(factor).sum(-1) for factor in crossed)
+            empty |= np.asarray(lacks)[..., None] & [set(other) < set(term) for other in terms]
+    return empty
 
 
 def _terms(fitted: Fitted, type: int) -> tuple[dict[Term, list[Product]], dict[Any, Any]]:

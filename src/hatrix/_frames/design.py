@@ -12,7 +12,7 @@ from hatrix._execution import require_memory
 from hatrix._frames.expressions import Categories, Expression, Numbers, categories
 from hatrix._frames.extras import transforms
 from hatrix._frames.formula import Formula, Term
-from hatrix._frames.table import Series, example_of_text
+from hatrix._frames.table import Series, as_numbers, example_of_text, is_quantity
 
 Values = dict[str, Numbers | Categories]
 Product = tuple[tuple[str, bool], ...]
@@ -33,7 +33,7 @@ class Design:
     ) -> None:
         self.formula, self.data, self.values = formula, data, dict(values)
         self.factors: dict[str, Categories] = {}
-        self.examples = np.argmax(used), len(used) - 1 - np.argmax(used[::-1])
+        self._rowwise: set[str] = set()
         for name, factor in values.items():
             if isinstance(factor, Categories):
                 occurs = np.bincount(factor.codes[used], minlength=len(factor.levels)) > 0
@@ -127,8 +127,7 @@ class Design:
 
     def evaluate(self, expression: Expression, data: Mapping[str, Series]) -> Numbers | Categories:
         """A variable on new rows, in the terms of the fitted ones."""
-        self.require_rowwise(expression)
-        name, value = expression.name, expression.evaluate(data)
+        name, value = expression.name, self.evaluate_rowwise(expression, data)
         if name in self.factors:
             if isinstance(value, Numbers):
                 value = categories(value.columns[0])
@@ -139,27 +138,47 @@ class Design:
             )
         return value
 
-    def require_rowwise(self, expression: Expression) -> None:
-        """Code such as `x - x.mean()` would mean something else on other rows."""
-        if expression.code is None:
-            return
-        fitted = self.values.get(expression.name) or expression.evaluate(self.data)
-        for row in self.examples:
-            alone = expression.evaluate({c: self.data[c].iloc[[row]] for c in expression.columns})
-            if not _same(alone, fitted, row):
-                raise ValueError(
-                    f"{expression.name} depends on other rows, so it has no value at new ones. Use "
-                    "center, scale, poly or bs, which remember the fitted rows, or add a column."
-                )
+    def evaluate_rowwise(
+        self, expression: Expression, data: Mapping[str, Series]
+    ) -> Numbers | Categories:
+        """Code such as `x.rank()` would mean something else on other rows, so it is refused."""
+        if expression.code is not None and expression.name not in self._rowwise:
+            _require_rowwise(expression, self.data, expression.evaluate(self.data))
+            self._rowwise.add(expression.name)
+        value = expression.evaluate(data)
+        if expression.code is not None and len(value.missing) > 1:
+            _require_rowwise(expression, data, value)
+        return value
 
 
-def _same(alone: Any, fitted: Any, row: np.intp) -> bool:
-    if type(alone) is not type(fitted):
+def _require_rowwise(
+    expression: Expression, data: Mapping[str, Series], value: Numbers | Categories
+) -> None:
+    """Rows must have the same value alone. Those tried are the ends and the extremes."""
+    known = np.flatnonzero(~value.missing)
+    results = value.columns[:1] if isinstance(value, Numbers) else [value.codes]
+    inputs = [as_numbers(data[c], c) for c in expression.columns if is_quantity(data[c])]
+    orders = [a[known] for a in (*results, *inputs)] + [known] if known.size else []
+    for row in {known[pick(a)] for a in orders for pick in (np.argmin, np.argmax)}:
+        try:
+            alone = expression.evaluate({c: data[c].iloc[[row]] for c in expression.columns})
+        except ValueError:
+            alone = None
+        if not _same(alone, value, row):
+            raise ValueError(
+                f"{expression.name} depends on other rows, so it has no value at new ones. Use "
+                "center, scale, poly or bs, which remember the fitted rows, or add a column."
+            )
+
+
+def _same(alone: Any, among: Any, row: np.intp) -> bool:
+    if type(alone) is not type(among):
         return False
-    if isinstance(fitted, Categories):
-        return alone.recoded(fitted.levels).codes[0] == fitted.codes[row]
-    expected = np.array([column[row] for column in fitted.columns])
-    return np.allclose(np.ravel(alone.columns), expected, 0, 1e-9 * abs(expected).max())
+    if isinstance(among, Categories):
+        return alone.recoded(among.levels).codes[0] == among.codes[row]
+    expected = np.array([column[row] for column in among.columns])
+    slack = 1e-9 * np.max(abs(expected), where=np.isfinite(expected), initial=0)
+    return np.allclose(np.ravel(alone.columns), expected, 0, slack)
 
 
 def _times(a: np.ndarray, b: np.ndarray) -> np.ndarray:

@@ -54,9 +54,11 @@ def linear(fit: Fit, L: np.ndarray, level: float | None, value: Any = 0.0) -> Co
     """`(..., k)` columns for the rows of `L (..., k, p)`, with intervals if there is a `level`."""
     k = L.shape[-2]
     size = padded_size(k, 16) if np.prod(fit.shape) * k <= 4096 else k
-    L, value = pad(L, size, 0, axis=-2), pad(np.broadcast_to(value, k), size, 0)
+    L, value = pad(L, size, 0, axis=-2), pad(value + np.zeros(k), size, 0)
     test = fit.contrast(L, value)
-    values = {name: getattr(test, name) for name in ("estimate", "stderr", "tvalue", "pvalue")}
+    df = np.broadcast_to(np.asarray(fit.df_resid)[..., None], test.estimate.shape)
+    values = {"estimate": test.estimate, "stderr": test.stderr, "df": df}
+    values |= {"tvalue": test.tvalue, "pvalue": test.pvalue}
     if level is not None:
         values["lower"], values["upper"] = fit.predict_interval(L, level=level)
     return {name: a[..., :k] for name, a in (values | {"estimable": test.estimable}).items()}

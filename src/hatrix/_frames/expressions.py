@@ -2,15 +2,24 @@
 
 import ast
 import builtins
+import functools
 import re
 import unicodedata
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from datetime import date, timedelta
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from hatrix._frames.extras import pd, stateful, transforms
 from hatrix._frames.table import Series, as_numbers, as_series, factorize, is_quantity, unknown
+from hatrix._frames.times import days, time_kind
+
+# Methods that read neighbouring rows, and with them all that must see a column's gaps to be right.
+_LAGS = {"shift", "diff", "pct_change", "rolling", "ewm", "expanding", "cumsum", "cumprod"}
+_LAGS |= {"cummax", "cummin", "ffill", "bfill", "interpolate"}
+_GAP_AWARE = _LAGS | {"fillna", "combine_first", "nan_to_num", "isnan"}
+_GAP_AWARE |= {"isna", "isnull", "notna", "notnull"}
 
 
 class Numbers(NamedTuple):
@@ -61,13 +70,48 @@ def categories(data: Any, contrasts: Any = None, *, levels: Any = None) -> Categ
 
 def _days(values: Any) -> Any:
     """What `center`, `poly` and the like are given. They fail on dates, or read their raw unit."""
-    is_time = isinstance(values, pd.Series) and values.dtype.kind in "mM"
-    return as_numbers(values, "dates") if is_time else values
+    if isinstance(values, pd.Series) and time_kind(values):
+        return pd.Series(days(values, "A column"), values.index)
+    return values
+
+
+def _in_days(node: ast.expr) -> ast.expr:
+    return ast.Call(ast.Name("_days", ast.Load()), [node], [])
+
+
+def _remember(summaries: dict[int, Any], rows: int, place: int, value: Any) -> Any:
+    """A part of the code that summarises columns, such as `x.median()`, keeps its first value."""
+    if place not in summaries:
+        several = isinstance(value, np.ndarray | pd.Series) and value.shape[:1] != (rows,)
+        one = np.isscalar(value) or isinstance(value, date | timedelta | pd.Period)
+        summaries[place] = [value] if several or one else []
+    return summaries[place][0] if summaries[place] else value
+
+
+class _Remember(ast.NodeTransformer):
+    """Passes every call, subscript and attribute that reads a column through `_remember`."""
+
+    places = 0
+
+    def visit(self, node: ast.AST) -> ast.AST:
+        called = node.func if isinstance(node, ast.Call) else None
+        if isinstance(node, ast.Call) and isinstance(called, ast.Attribute):
+            called.value = cast(ast.expr, self.visit(called.value))
+            node.func = ast.Constant(None)  # a method is no value to remember
+        self.generic_visit(node)
+        if isinstance(node, ast.Call) and called:
+            node.func = called
+        wraps = isinstance(node, ast.Call | ast.Subscript | ast.Attribute)
+        if not wraps or not re.search(r"\b_c\d+\b", ast.unparse(node)):
+            return node
+        self.places += 1
+        arguments = [ast.Constant(self.places), cast(ast.expr, node)]
+        return ast.Call(ast.Name("_remember", ast.Load()), arguments, [])
 
 
 def _for_code(column: Series) -> Series:
     """Numbers as floats, which do not overflow, unless they are labels too long for a float."""
-    if not is_quantity(column) or column.dtype.kind in "mM":
+    if not is_quantity(column) or time_kind(column):
         return column
     numbers = as_numbers(column, "column")
     return (
@@ -87,6 +131,10 @@ class Expression:
     def __init__(self, name: str, code: bool, names: Sequence[Any], context: Mapping) -> None:
         self.name, self.context = name, context
         self.state: dict[str, Any] = {}
+        self.summaries: dict[int, Any] = {}
+        self.methods: set[str] = set()
+        self.gap_aware: set[str] = set()
+        """The aliases of the columns whose gaps the code handles itself."""
         self.code: str | None
         self.code, self.columns = self._rename(names) if code else (None, [name])
 
@@ -109,6 +157,12 @@ class Expression:
             def visit_Name(self, node: ast.Name) -> ast.AST:
                 return alias(spelt[node.id]) if node.id in spelt else node
 
+            def visit_BinOp(self, node: ast.BinOp) -> ast.AST:
+                self.generic_visit(node)
+                if isinstance(node.op, ast.Pow):
+                    node.left = _in_days(node.left)
+                return node
+
             def visit_Call(self, node: ast.Call) -> ast.AST:
                 called = node.func
                 if ast.unparse(called) == "Q":
@@ -117,9 +171,11 @@ class Expression:
                     node.func = ast.Constant(None)  # a column named C does not hide the function
                     self.generic_visit(node)
                     node.func = called
-                    function = functions.get(ast.unparse(called))
-                    if hasattr(function, "__is_stateful_transform__") and node.args:
-                        node.args[0] = ast.Call(ast.Name("_days", ast.Load()), node.args[:1], [])
+                    name = ast.unparse(called)
+                    function = functions.get(name) or vars(np).get(name.removeprefix("np."))
+                    numeric = isinstance(function, np.ufunc) and function.nin == 1
+                    if node.args and (numeric or hasattr(function, "__is_stateful_transform__")):
+                        node.args[0] = _in_days(node.args[0])
                     return node
                 return self.generic_visit(node)
 
@@ -128,23 +184,43 @@ class Expression:
         for node in ast.walk(tree):
             if isinstance(node, ast.Name) and node.id not in known:
                 raise unknown("column or function", node.id, names, "data")
+            if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):
+                self.methods.add(node.func.attr)
+                if node.func.attr in _GAP_AWARE:
+                    self.gap_aware.update(re.findall(r"\b_c\d+\b", ast.unparse(node)))
         if not columns:
             raise ValueError(f"{self.name} reads no column of data.")
-        return ast.unparse(tree), list(columns)
+        return ast.unparse(_Remember().visit(tree)), list(columns)
+
+    def takes_days(self, column: str) -> bool:
+        """Whether a column of times is only ever used as a number of days."""
+        alias = f"_c{self.columns.index(column)}"
+        return not re.search(rf"(?<!_days\()\b{alias}\b", self.code or "")
+
+    def require_no_lag(self) -> None:
+        if self.methods & _LAGS and "groupby" not in self.methods:
+            raise ValueError(
+                f"{self.name} would reach from one group of by into another. Group it, as in "
+                "x.groupby(g).shift(1), or add it as a column."
+            )
 
     def evaluate(self, data: Mapping[str, Series]) -> Numbers | Categories:
-        """Code sees only the rows where all its columns are present. The others are missing."""
+        """A row that lacks a column is missing, unless the code deals with that column's gaps."""
         if self.code is None:
             return self._classify(data[self.name])
-        inputs = [_for_code(data[name]) for name in self.columns]
-        present = np.logical_and.reduce([a.notna().to_numpy() for a in inputs])
-        values = self._run({f"_c{i}": a[present] for i, a in enumerate(inputs)}, data)
-        if len(values.missing) != present.sum():
+        inputs = {f"_c{i}": _for_code(data[name]) for i, name in enumerate(self.columns)}
+        present = np.ones(len(inputs["_c0"]), bool)
+        for alias in inputs.keys() - self.gap_aware:
+            present &= inputs[alias].notna().to_numpy()
+        # A lag must not close up over a row that another column lacks.
+        seen = np.ones_like(present) if self.methods & _LAGS else present
+        values = self._run({alias: a[seen] for alias, a in inputs.items()}, data)
+        if len(values.missing) != seen.sum():
             raise ValueError(f"{self.name} must give one value for each row.")
 
         def spread(column: np.ndarray, gap: float) -> np.ndarray:
             whole = np.full(len(present), gap)
-            whole[present] = column
+            whole[present] = column[present[seen]]
             return whole
 
         if isinstance(values, Categories):
@@ -152,12 +228,20 @@ class Expression:
         return values._replace(columns=[spread(column, np.nan) for column in values.columns])
 
     def _run(self, inputs: dict[str, Series], data: Mapping[str, Series]) -> Numbers | Categories:
-        inputs = {name: a.astype(bool) if a.dtype.kind == "b" else a for name, a in inputs.items()}
+        for alias, column in inputs.items():
+            if column.dtype.kind == "b" and not column.hasnans:
+                inputs[alias] = column.astype(bool)
+        remember = functools.partial(_remember, self.summaries, len(inputs["_c0"]))
         try:
             with np.errstate(all="ignore"):
-                scope = self._namespace() | inputs
+                scope = self._namespace() | inputs | {"_remember": remember}
                 result = stateful.stateful_eval(self.code, scope, None, self.state, None)
         except Exception as error:
+            if "^" in str(self.code) and isinstance(error, TypeError):
+                raise ValueError(
+                    f"Could not evaluate {self.name}: in Python a power is **, not ^. "
+                    f"Write {self.name.replace('^', '**')}."
+                ) from None
             kinds = ", ".join(f"{name!r} is {data[name].dtype}" for name in self.columns)
             raise ValueError(f"Could not evaluate {self.name}, where {kinds}: {error}") from error
         return result if isinstance(result, Categories) else self._classify(result)

@@ -19,9 +19,12 @@ class Formula(NamedTuple):
     offsets: list[Expression]
 
     @property
+    def expressions(self) -> list[Expression]:
+        return [*self.responses, *self.variables.values(), *self.offsets]
+
+    @property
     def columns(self) -> list[str]:
-        parts = [*self.responses, *self.variables.values(), *self.offsets]
-        return [name for expression in parts for name in expression.columns]
+        return [name for expression in self.expressions for name in expression.columns]
 
 
 def parse(text: str, names: Sequence[Any], reserved: Sequence[str], context: Mapping) -> Formula:

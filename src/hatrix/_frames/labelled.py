@@ -7,6 +7,9 @@ import numpy as np
 
 from hatrix._execution import import_extra, working_dtype
 from hatrix._fitting.ols import ols
+from hatrix._frames.matching import require_order
+from hatrix._frames.table import as_numbers, as_series
+from hatrix._frames.times import time_kind
 
 _PER_TERM = ("coef", "stderr", "tvalue", "pvalue")
 _PER_MODEL = ("rss", "r2")
@@ -28,11 +31,11 @@ def ols_xarray(
 
     Args:
         X: A Dataset with a variable for each column, to which no intercept is added. Or None, for
-            an intercept and a trend in the coordinate of `dim`. Dates count as days since the
-            earliest.
+            an intercept and a trend in the coordinate of `dim`. A trend in dates or times counts
+            days since the earliest, and dates in a Dataset are days since 1970.
         y: A DataArray.
         dim: The dimension of the observations.
-        weights: A DataArray.
+        weights: A DataArray. Like X, it must have the labels that `y` has, in any order.
 
     The other arguments are those of `ols`, but gaps are omitted by default, as in xarray.
 
@@ -48,16 +51,20 @@ def ols_xarray(
             f"y must have the dimension {dim!r} and none named 'term', but has {y.dims}."
         )
     if X is None:
-        time = y[dim]
-        time = (time - time.min()) / np.timedelta64(1, "D") if time.dtype.kind in "MmO" else time
+        time = _numbers(y[dim], f"The coordinate {dim!r}")
+        time = time - time.min() if time_kind(as_series(y.get_index(dim))) else time
         X = xr.Dataset({"intercept": xr.ones_like(time), "trend": time})
     if not isinstance(X, xr.Dataset) or not X.data_vars:
         raise TypeError(
             f"X must be a Dataset with a variable for each column, or None, but got {X!r}."
         )
 
-    design = X.to_dataarray("term")
-    arrays = [design, y] if weights is None else [design, y, weights]
+    if weights is not None and not isinstance(weights, xr.DataArray):
+        raise TypeError(f"weights must be a DataArray, but got {type(weights).__name__}.")
+    X = X.assign({name: _numbers(a, f"The variable {name!r} of X") for name, a in X.items()})
+    arrays = [_aligned(X.to_dataarray("term"), y, "X"), _numbers(y, "y")]
+    if weights is not None:
+        arrays.append(_aligned(_numbers(weights, "weights"), y, "weights"))
     if any(dim not in a.dims for a in arrays):
         raise ValueError(f"X and weights must have the dimension {dim!r}.")
     arrays = [a if a.chunks is None else a.chunk(_whole(a, dim)) for a in arrays]
@@ -75,6 +82,38 @@ def ols_xarray(
         keep_attrs=False,
     )
     return xr.Dataset(dict(zip(_PER_TERM + _PER_MODEL + _COUNTS, results, strict=True)))
+
+
+def _numbers(array: Any, what: str) -> Any:
+    """With dates and times as days. Text is refused."""
+    if isinstance(array.dtype, np.dtype) and array.dtype.kind in "biuf":
+        return array
+
+    def convert(values: np.ndarray) -> np.ndarray:
+        return as_numbers(as_series(values.ravel()), what).reshape(values.shape)
+
+    xr = import_extra("xarray", "xarray")
+    if not array.chunks:
+        return xr.DataArray(convert(np.asarray(array.data)), array.coords, array.dims)
+    values = array.data.map_blocks(convert, dtype=float)
+    return xr.DataArray(values, array.coords, array.dims)
+
+
+def _aligned(array: Any, y: Any, what: str) -> Any:
+    """In the order of y. xarray itself would drop a coordinate that disagrees but is no index."""
+    remedy = "Select the same labels in both or, to go by position, drop the coordinate."
+    shared = [name for name in y.coords if name in array.coords and y[name].ndim]
+    for name in sorted(shared, key=lambda name: name not in y.dims):  # dimensions first
+        own, given = y[name].variable, array[name].variable
+        if not given.ndim or own.broadcast_equals(given):
+            continue
+        settled = any(d in y.indexes and d in array.indexes and d != name for d in own.dims)
+        if own.ndim > 1 or own.dims != given.dims or settled:
+            raise ValueError(f"The coordinate {name!r} differs between {what} and y. {remedy}")
+        labels = given.to_index_variable().to_index(), own.to_index_variable().to_index()
+        order = require_order(*labels, what, f"the coordinate {name!r} of y", remedy)
+        array = array.isel({own.dims[0]: order})
+    return array
 
 
 def _whole(array: Any, dim: Hashable) -> dict[Hashable, Any]:

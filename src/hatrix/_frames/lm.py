@@ -1,6 +1,5 @@
 """Linear models from a formula and a data frame."""
 
-import unicodedata
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -16,7 +15,8 @@ from hatrix._frames.groups import Groups
 from hatrix._frames.model import Model
 from hatrix._frames.responses import from_formula, from_matrix
 from hatrix._frames.sample import Sample, as_names, read_numbers, read_offset
-from hatrix._frames.table import Frame, Table, example_of_text, factorize, is_numeral
+from hatrix._frames.table import Frame, Table
+from hatrix._frames.text import column_of_labels, read_labels, require_factor
 
 
 def lm(
@@ -62,6 +62,7 @@ def lm(
     """
     lags, table, by = check_covariance(cov, clusters, lags), Table(data), as_names(by, "by")
     reserved = [*by, *(name for name in (weights, offset, clusters) if isinstance(name, str))]
+    reserved = [column_of_labels(table, name) for name in reserved]
     parsed = parse(formula, table.names, reserved, context or {})
     if bool(parsed.responses) == (responses is not None):
         raise ValueError(
@@ -72,14 +73,17 @@ def lm(
     if responses is None:
         Y, names = from_formula(parsed.responses, columns)
     else:
-        Y, names = from_matrix(responses, table, axis)
+        Y, names = from_matrix(responses, table, axis, parsed.columns)
     values = {name: expression.evaluate(columns) for name, expression in parsed.variables.items()}
     for name, value in values.items():
-        if isinstance(value, Categories) and name in table.names and table.is_text(name):
-            _require_true_factor(name, value)
+        if isinstance(value, Categories) and name in table.names and value.levels.dtype.kind == "O":
+            require_factor(name, value.levels, table.size, declared=not table.is_text(name))
 
     groups = Groups(table, by) if by else None
-    codes = None if clusters is None else factorize(table.beside(clusters, "clusters"))[0]
+    if groups:
+        for expression in parsed.expressions:
+            expression.require_no_lag()
+    codes = None if clusters is None else read_labels(table, clusters, "clusters")[0]
     precisions = read_numbers(table, weights, "weights")
     known = read_offset(table, offset, parsed, columns)
     gaps: dict[str, Any] = {name: value.missing for name, value in values.items()}
@@ -107,25 +111,3 @@ def _rows_in_use(Y: np.ndarray, gaps: dict[str, Any], weights: np.ndarray | None
         counts = "".join(f" {gap.sum():,} lack {name}." for name, gap in gaps.items() if gap.any())
         raise ValueError(f"None of the {Y.shape[1]:,} rows is complete and has weight.{counts}")
     return used
-
-
-def _require_true_factor(name: str, factor: Categories) -> None:
-    """Refuse a column of plain text that is unlikely to be meant as it would be taken."""
-    levels = [str(level) for level in factor.levels]
-    k, remedy = len(levels), f"If it is a factor as it stands, write C({name})."
-    many = k > 20 or k > max(4, len(factor.codes) / 2)
-    if many and is_numeral(levels):
-        raise ValueError(
-            f"{name!r} looks like numbers or dates that were read as text, such as "
-            f"{example_of_text(levels)!r}, and would become {k:,} levels. Convert it. {remedy}"
-        )
-    if k > 1000:
-        raise ValueError(f"{name!r} is text that would become {k:,} levels. {remedy}")
-    seen: dict[str, str] = {}
-    for level in levels:
-        twin = seen.setdefault(unicodedata.normalize("NFC", level.strip()), level)
-        if twin != level:
-            raise ValueError(
-                f"{name!r} has the levels {twin!a} and {level!a}, which look the same. "
-                f"Clean it. {remedy}"
-            )

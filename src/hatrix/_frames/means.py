@@ -1,115 +1,170 @@
-"""Estimated marginal means and their pairwise differences.
-
-A marginal mean averages the predictions over the levels of the other factors with equal weights,
-with each covariate at its mean. Each column of the design is a product of variables, and these
-vary independently over that grid, so its average is the product of theirs: no grid is built.
-"""
+"""Tables of marginal means or slopes, and of contrasts among them, adjusted for their number."""
 
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, get_args
 
 import numpy as np
 
 from hatrix._distributions import tukey_critical, tukey_pvalue
-from hatrix._execution import data, execute, require_memory
-from hatrix._frames.design import Design
+from hatrix._distributions.dunnett import LargestT
+from hatrix._execution import choice, data, execute, require_memory
+from hatrix._fitting.fit import Fit
+from hatrix._frames.comparisons import ADJUSTED_BY, Adjustment, Comparisons, Method, comparisons
 from hatrix._frames.estimates import Columns, linear
-from hatrix._frames.expressions import Expression, Numbers
-from hatrix._frames.extras import pd
 from hatrix._frames.fitted import Fitted, free_name
-from hatrix._frames.sample import as_names, pad, padded_size
-from hatrix._frames.table import Frame, as_numbers, as_series, is_quantity, unknown
+from hatrix._frames.grid import Cells
+from hatrix._frames.sample import pad, padded_size
+from hatrix._frames.table import Frame
+from hatrix._inference.multiple import adjust_pvalues
 
-Names = str | Sequence[str]
-
-
-class Cells(NamedTuple):
-    """Every combination of some levels. The first factor varies fastest, and those of `by` last."""
-
-    labels: dict[str, list[Any]]
-    L: np.ndarray
-    """`(..., cells, p)`."""
-    family: np.ndarray
-    """`(..., 1)`: how many combinations of the compared factors each model has levels for."""
-    compared: list[str]
-    size: int
-    """How many cells share each level of `by`."""
-
-    @property
-    def names(self) -> list[str]:
-        """The levels of the compared factors in each cell."""
-        compared = zip(*(self.labels[name] for name in self.compared), strict=True)
-        return [" ".join(map(str, levels)) for levels in compared]
+_MOST_JOINT = 1000
+"""The correlations of k contrasts, and the law of the largest, take time in k²."""
 
 
-def means(
-    fitted: Fitted, factor: Names, by: Names | None, at: Mapping | None, level: float
-) -> tuple[Cells, Columns]:
-    cells, sample = _cells(fitted, factor, by, at or {}), fitted.sample
-    values = linear(fitted.fit, cells.L, level)
-    offset = 0 if sample.offset is None else sample.mean(sample.offset)
-    return cells, {
-        "estimate": values["estimate"] + offset,
-        "stderr": values["stderr"],
-        "df": np.asarray(fitted.fit.df_resid)[..., None],
-        "lower": values["lower"] + offset,
-        "upper": values["upper"] + offset,
-        "estimable": values["estimable"],
-    }
+def means(fitted: Fitted, cells: Cells, level: float, tests: bool = False) -> Columns:
+    values = linear(fitted.fit, cells.L, level, -cells.offset)
+    for name in ("estimate", "lower", "upper"):
+        values[name] = values[name] + cells.offset
+    names = ("estimate", "stderr", "df", *("tvalue", "pvalue") * tests, "lower", "upper")
+    return {name: values[name] for name in (*names, "estimable")}
 
 
-def pairs(
-    fitted: Fitted, factor: Names, by: Names | None, at: Mapping | None, level: float
+def contrasts(
+    fitted: Fitted, cells: Cells, method: Method, ref: Any, adjust: Adjustment | None, level: float
 ) -> Frame:
+    """The contrasts within each level of `by`, which is a family of tests in each model."""
     if not 0 < level < 1:
         raise ValueError(f"level must lie between 0 and 1, such as 0.95, but got {level}.")
-    cells, fit = _cells(fitted, factor, by, at or {}), fitted.fit
-    if cells.size < 2:
-        raise ValueError(f"{', '.join(cells.compared)} has one level, so there are no pairs.")
-    count = cells.L.shape[-2] * (cells.size - 1) // 2
-    each = 24 * fit.num_columns * math.prod(cells.L.shape[:-2]) + 256 * math.prod(fit.shape)
-    require_memory(count * each, f"{count:,} pairs for each model", "Compare fewer levels.")
-    starts = np.arange(0, cells.L.shape[-2], cells.size)[:, None]
-    first, second = ((starts + index).ravel() for index in np.triu_indices(cells.size, 1))
-    values = linear(fit, cells.L[..., first, :] - cells.L[..., second, :], None)
-    pvalue, critical = _tukey(values["tvalue"], cells.family, fit.df_resid, 1 - level)
+    if not cells.compared:
+        raise ValueError("Name at least one factor to compare.")
+    fit, names = fitted.fit, cells.names
+    if method in ("pairwise", "revpairwise"):
+        count = sum(math.comb(len(family), 2) for family in cells.families)
+        size = 256 * count * math.prod(fit.shape)
+        require_memory(size, f"{count:,} pairs for each model", "Compare fewer levels.")
+    families, parts = [], []
+    for family in cells.families:
+        own = comparisons(method, [names[i] for i in family], ref)
+        if own.labels:
+            families.append(family)
+            parts.append(own._replace(cells=family[own.cells]))
+    if not parts:
+        raise ValueError(f"There is nothing to compare among the means of {cells.compared}.")
+    if adjust is None:
+        adjust = ADJUSTED_BY[method] if isinstance(method, str) else "none"
+    choice("adjust", adjust, get_args(Adjustment))
 
-    names = cells.names
-    within = {
-        free_name(name, {"contrast"}): [levels[i] for i in first]
-        for name, levels in cells.labels.items()
-        if name not in cells.compared
-    }
-    contrasts = [f"{names[i]} - {names[j]}" for i, j in zip(first, second, strict=True)]
-    estimate, stderr = values["estimate"], values["stderr"]
-    return fitted.frame(
-        within | {"contrast": contrasts},
-        {
-            "estimate": estimate,
-            "stderr": stderr,
-            "df": np.asarray(fit.df_resid)[..., None],
-            "tvalue": values["tvalue"],
-            "pvalue": pvalue,
-            "lower": estimate - critical * stderr,
-            "upper": estimate + critical * stderr,
-            "unadjusted_pvalue": values["pvalue"],
-            "estimable": values["estimable"],
-        },
-    )
+    tables = []
+    for family, part in zip(families, parts, strict=True):
+        values = _estimates(fit, cells, part)
+        if adjust == "tukey":
+            pvalue, critical = _tukey(values, part, cells.present[..., family], 1 - level)
+        elif adjust in ("dunnett", "mvt"):
+            pvalue, critical = _joint(values, _correlations(fit, cells, part, values), 1 - level)
+        else:
+            pvalue, critical = _by_count(values, adjust, 1 - level)
+        estimate, margin = values["estimate"], critical * values["stderr"]
+        table = {name: values[name] for name in ("estimate", "stderr", "df", "tvalue")}
+        table |= {"pvalue": pvalue, "lower": estimate - margin, "upper": estimate + margin}
+        table |= {"unadjusted_pvalue": values["pvalue"], "estimable": values["estimable"]}
+        tables.append(table)
+    first = np.repeat([family[0] for family in families], [len(part.labels) for part in parts])
+    labels = {free_name(n, {"contrast"}): [cells.labels[n][i] for i in first] for n in cells.within}
+    labels["contrast"] = [label for part in parts for label in part.labels]
+    return fitted.frame(labels, _joined(tables))
 
 
-def _tukey(t: np.ndarray, family: np.ndarray, df: Any, alpha: float) -> tuple[np.ndarray, ...]:
+def _joined(tables: list[Columns]) -> Columns:
+    return {name: np.concatenate([table[name] for table in tables], -1) for name in tables[0]}
+
+
+def _estimates(fit: Fit, cells: Cells, rows: Comparisons) -> Columns:
+    """A few rows at a time: all pairs of 600 means would have 10⁸ coefficients."""
+    step = padded_size(max((1 << 19) // cells.L[..., 0, :].size, 1), 16)
+    tables = []
+    for chunk in (slice(start, start + step) for start in range(0, len(rows.cells), step)):
+        offset = rows.of(cells.offset[..., None], chunk)[..., 0]
+        values = linear(fit, rows.of(cells.L, chunk), None, -offset)
+        tables.append(values | {"estimate": values["estimate"] + offset})
+    return _joined(tables)
+
+
+def _tukey(
+    values: Columns, rows: Comparisons, present: np.ndarray, alpha: float
+) -> tuple[np.ndarray, np.ndarray]:
     """p-values `(..., m)` and critical values of |t|. Each family size is one call."""
-    df, family = (np.broadcast_to(a, t.shape) for a in (np.asarray(df)[..., None], family))
+    differ = np.count_nonzero(rows.weights, 1) == 2
+    if not np.all(differ & (rows.weights.sum(1) == 0)):
+        raise ValueError('adjust="tukey" is for differences of two means. For others, use "mvt".')
+    t, df = values["tvalue"], values["df"]
+    family = np.broadcast_to(present.sum(-1, keepdims=True), t.shape)
     pvalue, critical = np.full((2, *t.shape), np.nan)
     for k in np.unique(family[family > 1]):
         chosen = family == k
-        distinct, index = np.unique(df[chosen], return_inverse=True)
         pvalue[chosen] = _elementwise(tukey_pvalue, np.sqrt(2) * abs(t[chosen]), k, df[chosen])
-        q = _elementwise(tukey_critical, np.full(len(distinct), alpha), k, distinct)
-        critical[chosen] = q[index] / np.sqrt(2)
+        critical[chosen] = _critical(alpha, k, df[chosen])
     return pvalue, critical
+
+
+def _critical(alpha: float, k: int, df: np.ndarray) -> np.ndarray:
+    """Of the largest |t| among all pairs of k means. With two means, that is Student's."""
+    distinct, index = np.unique(df, return_inverse=True)
+    q = _elementwise(tukey_critical, np.full(len(distinct), alpha), k, distinct)
+    return q[index] / np.sqrt(2)
+
+
+def _by_count(values: Columns, adjust: str, alpha: float) -> tuple[np.ndarray, np.ndarray]:
+    """Adjustments that need only the number of tests. Stepwise ones take Bonferroni's intervals."""
+    p = values["pvalue"]
+    count = np.broadcast_to(np.maximum(np.sum(~np.isnan(p), -1, keepdims=True), 1), p.shape)
+    if adjust == "none":
+        each = np.full(p.shape, alpha)
+    elif adjust == "sidak":
+        with np.errstate(divide="ignore"):
+            p, each = -np.expm1(count * np.log1p(-p)), -np.expm1(np.log1p(-alpha) / count)
+    else:
+        method: Any = "bh" if adjust == "fdr" else adjust
+        p, each = adjust_pvalues(p, method, axis=-1), alpha / count
+    critical = np.empty(p.shape)
+    for size in np.unique(each):
+        critical[each == size] = _critical(size, 2, values["df"][each == size])
+    return p, critical
+
+
+def _correlations(fit: Fit, cells: Cells, rows: Comparisons, values: Columns) -> np.ndarray:
+    """`(..., pairs)`, from var(a − b) = var a + var b − 2 cov(a, b), which suits every fit."""
+    k = len(rows.labels)
+    if k > _MOST_JOINT:
+        raise ValueError(
+            f'{k:,} contrasts are too many to adjust jointly. Pass adjust="sidak" or "holm".'
+        )
+    a, b = (values["stderr"][..., index] for index in np.triu_indices(k, 1))
+    if k == 1:
+        return a
+    between = _estimates(fit, cells, rows.differences())["stderr"]
+    with np.errstate(all="ignore"):
+        return np.clip(np.nan_to_num((a / b + b / a - between / a * between / b) / 2), -1, 1)
+
+
+def _joint(values: Columns, pairs: np.ndarray, alpha: float) -> tuple[np.ndarray, np.ndarray]:
+    """By the law of the largest |t|, which is found once for models with equal correlations."""
+    shape = values["tvalue"].shape
+    k = shape[-1]
+    t, df = (values[name].reshape(-1, k) for name in ("tvalue", "df"))
+    patterns = np.c_[~np.isnan(t), pairs.reshape(len(t), pairs.shape[-1]).round(10) + 0]
+    alike: dict[bytes, list[int]] = {}
+    for model, pattern in enumerate(patterns):
+        alike.setdefault(pattern.tobytes(), []).append(model)
+    pvalue, critical = np.full((2, *t.shape), np.nan)
+    for models in alike.values():
+        tested, upper = np.flatnonzero(patterns[models[0], :k]), np.zeros((k, k))
+        if tested.size:
+            upper[np.triu_indices(k, 1)] = patterns[models[0], k:]
+            law = LargestT((np.eye(k) + upper + upper.T)[np.ix_(tested, tested)])
+            chosen = np.repeat(models, len(tested)), np.tile(tested, len(models))
+            pvalue[chosen] = law.pvalue(t[chosen], df[chosen])
+            critical[chosen] = law.critical(alpha, df[chosen])
+    return pvalue.reshape(shape), critical.reshape(shape)
 
 
 def _elementwise(function: Any, x: np.ndarray, k: int, df: np.ndarray) -> np.ndarray:
@@ -118,94 +173,3 @@ def _elementwise(function: Any, x: np.ndarray, k: int, df: np.ndarray) -> np.nda
         data(np.asarray(a), 0, np.dtype(float)) for a in (pad(x, size, 0.5), k, pad(df, size, 1))
     )
     return execute(function, *operands, scratch=256)[: len(x)]
-
-
-def _cells(fitted: Fitted, factor: Names, by: Names | None, at: Mapping[str, Any]) -> Cells:
-    design, sample = fitted.design, fitted.sample
-    compared = {_factor_named(design, name): name for name in as_names(factor, "factor")}
-    within = {_factor_named(design, name): name for name in as_names(by, "by")}
-    if not compared or compared.keys() & within.keys():
-        raise ValueError("Name at least one factor to compare, and none both there and in by.")
-    _require_independent(design)
-    shown = compared | within
-    sizes = {name: len(design.factors[name].levels) for name in shown}
-    count = math.prod(sizes.values())
-    require_memory(8 * count * len(design.names), f"{count:,} means", "Name fewer factors.")
-    codes = dict(
-        zip(shown, np.unravel_index(np.arange(count), [*sizes.values()], "F"), strict=True)
-    )
-    present = {name: sample.has_levels(values) for name, values in design.factors.items()}
-    batch = sample.tally().shape[:-1]
-    covariates = _covariates(fitted, at, batch)
-
-    def columns(name: str, reduced: bool) -> Sequence[np.ndarray]:
-        if name in covariates:
-            return covariates[name]
-        matrix = design.coding(name, reduced).matrix
-        if name in shown:
-            return list(matrix[:, codes[name]])
-        weights = present[name] / np.maximum(present[name].sum(-1, keepdims=True), 1)
-        return [(weights @ column)[..., None] for column in matrix]
-
-    return Cells(
-        {label: design.factors[name].levels[codes[name]].tolist() for name, label in shown.items()},
-        design.multiply(columns, (*batch, count)),
-        np.prod([present[name].sum(-1, keepdims=True) for name in compared], 0),
-        list(compared.values()),
-        math.prod(sizes[name] for name in compared),
-    )
-
-
-def _covariates(
-    fitted: Fitted, at: Mapping[str, Any], batch: tuple[int, ...]
-) -> dict[str, list[np.ndarray]]:
-    """The columns `(..., 1)` of each covariate, with the data that it reads at their means."""
-    design, sample = fitted.design, fitted.sample
-    expressions = [e for name, e in design.formula.variables.items() if name not in design.factors]
-    read = {column: design.data[column] for e in expressions for column in e.columns}
-    settings = {}
-    for name, value in at.items():
-        if name not in read:
-            raise unknown("covariate", name, read, "the model")
-        if np.ndim(value):
-            raise ValueError(
-                f"at takes one value for each covariate, but got several for {name!r}."
-            )
-        settings[name] = as_series([value] * math.prod(batch))
-    for name, column in read.items():
-        if name not in at and column.dtype.kind not in "mM" and is_quantity(column):
-            settings[name] = pd.Series(sample.mean(as_numbers(column, name)).ravel())
-
-    def columns(expression: Expression) -> list[np.ndarray]:
-        if settings.keys() >= set(expression.columns):
-            value = cast(Numbers, design.evaluate(expression, settings))
-            return [column.reshape(*batch, 1) for column in value.columns]
-        lacking = [name for name in expression.columns if name not in settings]
-        if at.keys() & set(expression.columns):
-            raise ValueError(f"To evaluate {expression.name}, give {lacking[0]!r} in at too.")
-        # Dates and text have no numeric mean, so what is made of them is averaged instead.
-        return list(map(sample.mean, cast(Numbers, design.values[expression.name]).columns))
-
-    return {expression.name: columns(expression) for expression in expressions}
-
-
-def _factor_named(design: Design, name: str) -> str:
-    """`block` also names `C(block)`."""
-    variables = design.formula.variables
-    found = [f for f in design.factors if name == f or variables[f].columns == [name]]
-    if found:
-        return found[0]
-    if any(name in (v.name, *v.columns) for v in variables.values()):
-        raise ValueError(f"{name!r} is a covariate. To make it a factor, fit it as C({name}).")
-    raise unknown("factor", name, design.factors, "the model")
-
-
-def _require_independent(design: Design) -> None:
-    variables = design.formula.variables
-    for name in design.factors:
-        for other in variables.values():
-            if other.name != name and set(other.columns) & set(variables[name].columns):
-                raise ValueError(
-                    f"{name} and {other.name} read the same column, so one cannot vary while the "
-                    "other is held fixed, and marginal means are undefined. Use predictions."
-                )

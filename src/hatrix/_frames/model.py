@@ -8,8 +8,9 @@ import numpy as np
 from hatrix._execution import ArrayLike
 from hatrix._fitting.fit import Fit
 from hatrix._frames import anova, estimates, means, rows
+from hatrix._frames.comparisons import Adjustment, Method
 from hatrix._frames.fitted import Fitted
-from hatrix._frames.means import Names
+from hatrix._frames.grid import Names, build_cells
 from hatrix._frames.summary import Summary, summarize
 from hatrix._frames.table import Frame
 
@@ -83,30 +84,83 @@ class Model:
     ) -> Frame:
         """Estimated marginal means: `estimate`, `stderr`, `df`, `lower`, `upper` and `estimable`.
 
-        Each averages with equal weights over the levels that its model has of the other factors.
+        Each averages with equal weights over the levels that its model has of the other factors,
+        and over the values of a covariate that has only two. Other covariates are at their means.
 
         Args:
-            factor: One or more factors, for whose levels the means are wanted.
+            factor: One or more factors, for whose levels the means are wanted. A covariate may be
+                among them if it has two values, or is in `at`.
             by: Further factors, within whose levels they are taken.
-            at: A value for some covariates, by column. The others are at their means in the model.
+            at: One or more values for some covariates, or levels for some factors, by column.
+                Those of a variable that is in neither `factor` nor `by` are averaged over.
             level: Of the intervals.
         """
-        cells, values = means.means(self._fitted, factor, by, at, level)
-        return self._fitted.frame(cells.labels, values)
+        cells = build_cells(self._fitted, factor, by, at)
+        return self._fitted.frame(cells.labels, means.means(self._fitted, cells, level))
+
+    def trends(
+        self,
+        factor: Names | None = None,
+        by: Names | None = None,
+        *,
+        var: str,
+        at: Mapping[str, Any] | None = None,
+        level: float = 0.95,
+    ) -> Frame:
+        """The slopes of `means` in the column `var`, each with a t test against 0.
+
+        A slope is per unit of that column, however the formula transforms it. That of a curve is
+        taken at the column's mean, or at its values in `at`.
+        """
+        cells = build_cells(self._fitted, factor, by, at, var)
+        return self._fitted.frame(cells.labels, means.means(self._fitted, cells, level, tests=True))
 
     def pairs(
         self,
         factor: Names,
         by: Names | None = None,
         *,
+        ref: Any = None,
+        var: str | None = None,
         at: Mapping[str, Any] | None = None,
+        adjust: Adjustment | None = None,
         level: float = 0.95,
     ) -> Frame:
-        """Every difference of two `means`, labelled by `contrast`.
+        """Every difference of two `means`, with Tukey's adjustment, labelled by `contrast`.
 
-        `pvalue`, `lower` and `upper` have Tukey's adjustment, within each model and level of `by`.
+        Given `ref`, the difference of each level from that one, with Dunnett's adjustment. The
+        other arguments are those of `contrast_means`.
         """
-        return means.pairs(self._fitted, factor, by, at, level)
+        method: Method = "pairwise" if ref is None else "dunnett"
+        return self.contrast_means(
+            factor, method, by, ref=ref, var=var, at=at, adjust=adjust, level=level
+        )
+
+    def contrast_means(
+        self,
+        factor: Names,
+        method: Method,
+        by: Names | None = None,
+        *,
+        ref: Any = None,
+        var: str | None = None,
+        at: Mapping[str, Any] | None = None,
+        adjust: Adjustment | None = None,
+        level: float = 0.95,
+    ) -> Frame:
+        """Contrasts of `means`. `pvalue` and the intervals are adjusted in each model and `by`.
+
+        Args:
+            factor: As for `means`, like `by`, `at` and `level`.
+            method: `"pairwise"`, `"revpairwise"`, `"dunnett"` (or `"trt.vs.ctrl"`), `"consec"`,
+                `"poly"`, `"eff"`, or a dict of named contrasts. Each of those has a weight for
+                every mean, or a dict of weights by level.
+            ref: The control's level, for `"dunnett"`. By default it is the first.
+            var: A covariate's column, to compare its `trends` in place of the means.
+            adjust: In place of the method's own adjustment.
+        """
+        cells = build_cells(self._fitted, factor, by, at, var)
+        return means.contrasts(self._fitted, cells, method, ref, adjust, level)
 
     def contrast(self, hypotheses: Names, level: float = 0.95) -> Frame:
         """A t test of each hypothesis, such as `"x = 1"` or `"a[T.b] - a[T.c]"`.

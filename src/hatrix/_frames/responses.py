@@ -1,6 +1,5 @@
 """The responses of a model: from the left of its formula, or from a matrix beside the frame."""
 
-import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,8 +7,9 @@ import numpy as np
 
 from hatrix._execution import as_arrays
 from hatrix._frames.expressions import Categories, Expression
-from hatrix._frames.extras import nw
-from hatrix._frames.table import Series, Table, as_numbers, as_series, is_numeral
+from hatrix._frames.extras import nw, pd
+from hatrix._frames.matching import is_key, is_numbering
+from hatrix._frames.table import Series, Table, as_numbers, as_series, from_xarray, is_numeral
 from hatrix._layouts.problem import response
 
 
@@ -31,33 +31,54 @@ def from_formula(
     return np.array(columns), names
 
 
-def from_matrix(matrix: Any, table: Table, axis: int) -> tuple[np.ndarray, Sequence[Any]]:
+def from_matrix(
+    matrix: Any, table: Table, axis: int, covariates: Sequence[str]
+) -> tuple[np.ndarray, Sequence[Any]]:
     """`(k, n)` values and their names. Labelled samples are put in the order of the table."""
-    across = down = None
+    names = samples = None
+    matrix, down = from_xarray(matrix), axis in (0, -2)
     if isinstance(matrix, Mapping) or nw.dependencies.is_into_dataframe(matrix):
-        matrix, down, across = _read_frame(Table(matrix, "responses"))
+        matrix, rows, columns = _read_frame(Table(matrix, "responses"), table, down)
+        names, samples = (columns, rows) if down else (rows, columns)
     (matrix,) = as_arrays(responses=matrix)
     if matrix.ndim != 2 or not matrix.size:
         raise ValueError(f"responses must be a matrix, but has shape {matrix.shape}.")
-    Y = np.asarray(response(matrix, table.size, axis, "responses"))
-    names, samples = (across, down) if axis in (0, -2) else (down, across)
-    if samples is not None:
-        text = (table.column(name) for name in table.names if table.is_text(name))
-        numbered = samples == list(range(table.size))  # the labels of an unlabelled frame
-        candidates = [] if numbered else itertools.chain([table.writer.row_index], text)
-        Y = Y[:, table.order_of(samples, candidates)]
+    order: Any = slice(None)
+    transposed = matrix.shape[down] == table.size != matrix.shape[not down]
+    if samples is not None and not transposed:
+        order = _order_of_samples(pd.Index(samples, tupleize_cols=False), table, covariates)
+    Y = np.asarray(response(matrix, table.size, axis, "responses"))[:, order]
     return np.array(Y, float, order="C"), range(len(Y)) if names is None else names
 
 
-def _read_frame(given: Table) -> tuple[np.ndarray, list | None, list]:
-    """Values and the labels of rows and columns. A first column of text stands in for an index."""
+def _order_of_samples(samples: Any, table: Table, covariates: Sequence[str]) -> Any:
+    if not is_numbering(samples):
+        return table.order_of(samples, "responses", covariates)
+    index = table.writer.row_index
+    numbered = index is not None and index.dtype.kind == samples.dtype.kind == "i"
+    if numbered and not index.is_monotonic_increasing and is_numbering(index.sort_values()):
+        raise ValueError(
+            "The samples of responses are numbered in order, and the index of data has the same "
+            "numbers in another order. To match them by number, pass data.sort_index(). To go by "
+            "position, pass data.reset_index(drop=True)."
+        )
+    return slice(None)
+
+
+def _read_frame(given: Table, table: Table, down: bool) -> tuple[np.ndarray, list | None, list]:
+    """Values and the labels of rows and columns. A first column of names stands in for an index."""
     names, index = given.names, given.writer.row_index
-    down = None if index is None else index.to_flat_index().tolist()
-    if given.is_text(names[0]) and down in (None, list(range(given.size))):
-        labels = given.column(names[0])
-        if not is_numeral(labels.dropna()):
-            down, names = labels.tolist(), names[1:]
+    rows = None if index is None else index.to_flat_index().tolist()
+    if len(names) > 1 and rows in (None, list(range(given.size))):
+        first = given.column(names[0])
+        words = first.dtype.kind == "O" and not is_numeral(first.dropna())
+        # Numbers and dates name the samples if data has such a column too. Whole numbers could
+        # also be a response that was copied from data, so there the column's name decides.
+        shared = down and names[0] in table.names and first.is_unique
+        key = first.dtype.kind in "OM" or (first.dtype.kind in "iu" and is_key(names[0]))
+        if words or (shared and key):
+            rows, names = first.tolist(), names[1:]
     columns = [
         as_numbers(given.column(name), f"The column {name!r} of responses") for name in names
     ]
-    return np.array(columns).T, down, names
+    return np.array(columns).T, rows, names

@@ -11,6 +11,7 @@ from hatrix._frames.estimates import Columns
 from hatrix._frames.fitted import Fitted, tidy
 from hatrix._frames.sample import pad, padded_size, read_numbers, read_offset
 from hatrix._frames.table import Frame, Repeated, Table
+from hatrix._frames.times import require_same_kind
 
 
 def _by_row(
@@ -46,10 +47,12 @@ def _new_rows(fitted: Fitted, table: Table, offset: Any) -> tuple[np.ndarray, An
     formula = design.formula
     expressions = [*formula.variables.values(), *formula.offsets]
     data = table.read(name for expression in expressions for name in expression.columns)
+    for name, column in data.items():
+        require_same_kind(design.data[name], column, name)
     values = {name: design.evaluate(e, data) for name, e in formula.variables.items()}
     X = design.matrix(values, table.size)
     for expression in formula.offsets:
-        design.require_rowwise(expression)
+        design.evaluate_rowwise(expression, data)
     known = read_offset(table, _source(fitted, "offset", offset), formula, data)
     codes = None
     if groups and any(name in table.names for name in groups.labels):

@@ -1,6 +1,7 @@
 """The rows of a batch of models, and the array functions that read them."""
 
 import dataclasses
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -76,15 +77,34 @@ class Sample:
 
         Responses that all use the same rows share one entry.
         """
+        used, model, batch = self._models()
+        amounts = None if values is None else np.broadcast_to(values, used.shape)[used]
+        sums = np.bincount((model * size + codes)[used], amounts, math.prod(batch) * size)
+        return sums.reshape(*batch, size)
+
+    def _models(self) -> tuple[np.ndarray, np.ndarray, tuple[int, ...]]:
+        """The rows in use, the flat position of each one's model, and the shape of the batch."""
         used = self.used[:1] if (self.used == self.used[0]).all() else self.used
         count = self.groups.size if self.groups else 1
         group = self.groups.codes if self.groups else np.zeros(self.size, int)
-        cells = (np.arange(len(used))[:, None] * count + group) * size + codes
-        amounts = None if values is None else np.broadcast_to(values, used.shape)[used]
-        sums = np.bincount(cells[used], amounts, len(used) * count * size)
-        return sums.reshape(
-            (len(used),) * (self.y.ndim - 1) + (count,) * bool(self.groups) + (size,)
-        )
+        batch = (len(used),) * (self.y.ndim - 1) + (count,) * bool(self.groups)
+        return used, np.arange(len(used))[:, None] * count + group, batch
+
+    def extremes(self, values: np.ndarray) -> np.ndarray:
+        """`(..., 2)`: the least and the greatest value in each model's rows."""
+        used, model, batch = self._models()
+        ends = np.full((2, math.prod(batch)), [[np.inf], [-np.inf]])
+        for end, keep in zip(ends, (np.minimum, np.maximum), strict=True):
+            keep.at(end, model[used], np.broadcast_to(values, used.shape)[used])
+        return ends.T.reshape(*batch, 2)
+
+    def typical(self, values: np.ndarray) -> np.ndarray:
+        """`(..., 1 or 2)`: both values if a model's rows have just two, and otherwise the mean."""
+        (_, model, _), ends = self._models(), self.extremes(values)
+        low, high = (end.ravel()[model] for end in np.moveaxis(ends, -1, 0))
+        two = self.tally(values=(values != low) & (values != high)) == 0
+        two &= ends[..., :1] < ends[..., 1:]
+        return np.where(two, ends, self.mean(values)) if two.any() else self.mean(values)
 
     def has_levels(self, factor: Categories) -> np.ndarray:
         """`(..., levels)`: whether each model has a row of each level."""

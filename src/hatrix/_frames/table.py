@@ -8,6 +8,8 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from hatrix._frames.extras import nw, pd
+from hatrix._frames.matching import Order, is_key, is_numbering, match_rows, require_order
+from hatrix._frames.times import days, time_kind
 from hatrix._layouts.labels import encode
 
 Frame: TypeAlias = Any
@@ -22,8 +24,7 @@ class Table:
 
     def __init__(self, data: Frame, name: str = "data") -> None:
         if isinstance(data, Mapping):
-            one_row = all(map(pd.api.types.is_scalar, data.values()))
-            data = pd.DataFrame([dict(data)] if one_row else dict(data))
+            data = _from_columns(data, name)
         self.frame, self.name = nw.from_native(data, eager_only=True, pass_through=True), name
         if not isinstance(self.frame, nw.DataFrame):
             raise TypeError(
@@ -42,6 +43,8 @@ class Table:
         if series.dtype.is_integer() and series.null_count():  # as floats, long labels would merge
             whole, null = series.fill_null(0).to_numpy(), series.is_null().to_numpy()
             return pd.Series(pd.arrays.IntegerArray(whole, null))
+        if series.dtype == nw.Date and not series.implementation.is_polars():
+            series = series.cast(nw.Datetime("ms"))  # or each would become a Python object
         is_polars = series.implementation.is_polars()
         return as_series(_from_polars(series) if is_polars else series.to_native().to_pandas())
 
@@ -55,24 +58,52 @@ class Table:
         """A column by its name, or a value for each row."""
         if isinstance(given, str):
             return self.column(given)
+        given = from_xarray(given)
+        if isinstance(given, pd.Series):
+            others = [name for name in self.names if not is_key(name)]
+            given = given.iloc[self.order_of(given.index, what, others)]
         if np.shape(given) != (self.size,):
             raise ValueError(
                 f"{what} must name a column or hold a value for each of the {self.size} rows, "
                 f"but has shape {np.shape(given)}."
             )
-        if isinstance(given, pd.Series):
-            given = given.iloc[self.order_of(given.index, [self.writer.row_index])]
         return as_series(given)
 
-    def order_of(self, labels: Any, candidates: Iterable[Any]) -> np.ndarray | slice:
-        """Where each row is among `labels`, if a candidate holds them all. Else, by position."""
-        labels = pd.Index(labels)
-        for own in candidates:
-            if own is not None and labels.is_unique:
-                order = labels.get_indexer(own)
-                if np.array_equal(np.sort(order), np.arange(self.size)):
-                    return order
-        return slice(None)
+    def order_of(self, labels: Any, what: str, numbers: Collection[str]) -> Order:
+        """Where each row is among `labels`, an index. Integers in `numbers` name no rows."""
+        index = self.writer.row_index
+        if index is not None and labels.equals(index):
+            return slice(None)
+        kinds = {} if is_numbering(labels) else self.frame.schema
+        counted = labels.dtype.kind in "iu"
+        columns = {
+            name: self.column(name)
+            for name, kind in kinds.items()
+            if not kind.is_float()
+            and not kind.is_nested()
+            # An integer index is most often what is left of row numbers, and no name.
+            and not (counted and (name in numbers or not kind.is_integer()))
+        }
+        return match_rows(labels, index, columns, what)
+
+
+def from_xarray(given: Any) -> Any:
+    """A DataArray as a pandas series or frame, which keeps its labels."""
+    return given.to_pandas() if hasattr(given, "coords") and given.ndim in (1, 2) else given
+
+
+def _from_columns(data: Mapping[str, Any], name: str) -> Frame:
+    """pandas would join series on all their labels, sort them, and put lists beside the result."""
+    if all(map(pd.api.types.is_scalar, data.values())):
+        return pd.DataFrame([dict(data)])
+    columns = {key: from_xarray(values) for key, values in data.items()}
+    labelled = [key for key, values in columns.items() if isinstance(values, pd.Series)]
+    index = columns[labelled[0]].index if labelled else None
+    for key in labelled[1:]:
+        places = f"{name}[{key!r}]", f"{name}[{labelled[0]!r}]"
+        order = require_order(columns[key].index, index, *places, "Join them in a frame first.")
+        columns[key] = columns[key].iloc[order].set_axis(index)
+    return pd.DataFrame(columns, index)
 
 
 def _from_polars(series: Any) -> Any:
@@ -107,20 +138,20 @@ def as_series(values: Any) -> Series:
     if held in ("floating", "mixed-integer-float", "decimal", "empty"):
         return series.where(series.notna(), np.nan).astype(float)
     if held in ("date", "datetime"):
-        return pd.to_datetime(series)
+        zones = {getattr(value, "tzinfo", None) for value in series.dropna()}
+        return pd.to_datetime(series, utc=len(zones) > 1)
     return series.convert_dtypes() if held in ("boolean", "integer", "timedelta") else series
 
 
 def is_quantity(series: Series) -> bool:
-    return series.dtype.kind in "iufmM" or str(series.dtype).startswith("decimal")
+    numeric = series.dtype.kind in "iuf" or str(series.dtype).startswith("decimal")
+    return numeric or time_kind(series) is not None
 
 
 def as_numbers(series: Series, what: str) -> np.ndarray:
     """Float64, with NaN for null. Dates are days since 1970, and durations are days."""
-    if series.dtype.kind == "M":
-        series = pd.to_datetime(series, utc=True) - pd.Timestamp("1970-01-01", tz="UTC")
-    if series.dtype.kind == "m":
-        series = series / pd.Timedelta(days=1)
+    if time_kind(series):
+        return days(series, what)
     if not is_quantity(series) and series.dtype.kind != "b":
         raise TypeError(
             f"{what} must hold real numbers, but holds {example_of_text(series.dropna())!r}. "
@@ -140,12 +171,24 @@ def example_of_text(values: Any) -> Any:
 
 def is_numeral(values: Collection[Any]) -> bool:
     """Whether most of these are digits and symbols, such as "1,5", "$3" or "2024-01-31"."""
-    numeral = re.compile(r"\W*\d[\d\W]*([eE][-+]?\d+\s*)?")
+    numeral = re.compile(r"\W*\d([\d\W]|T\d)*([eE][-+]?\d+|Z|UTC|[AP]M)?\s*")
     return 2 * sum(bool(numeral.fullmatch(str(value))) for value in values) > len(values)
 
 
 def factorize(series: Series) -> tuple[np.ndarray, Any]:
-    """Codes, −1 where missing, and the levels that occur: sorted, or in a categorical's order."""
+    """Codes, −1 where missing, and the levels that occur: sorted, or in a categorical's order.
+
+    Blank text is missing: it is how some readers give an empty field.
+    """
+    codes, levels = _factorize(series)
+    if levels.dtype.kind == "O":
+        kept = np.array([not isinstance(a, str) or bool(a.strip()) for a in levels.tolist()])
+        if not kept.all():
+            return np.append(np.where(kept, kept.cumsum() - 1, -1), -1)[codes], levels[kept]
+    return codes, levels
+
+
+def _factorize(series: Series) -> tuple[np.ndarray, Any]:
     if isinstance(series.dtype, np.dtype) and series.dtype.kind in "iu":
         levels, codes = encode(series.to_numpy(), "labels")
         return codes, pd.Index(levels)

@@ -41,6 +41,13 @@ def scatter(ax: Axes, x: np.ndarray, y: np.ndarray, **style: Any) -> Any:
     return ax.plot(x, y, "o", rasterized=crowded, **style)[0]
 
 
+def legend(ax: Axes, lines: list[Any], labels: list[str]) -> None:
+    """Beside the axes, where it covers nothing."""
+    if len(lines) > 1:  # the space keeps a label that starts with an underscore from being hidden
+        texts = [" " + literal(label) for label in labels]
+        ax.legend(lines, texts, frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
+
+
 def unwrap(model: Any, single: bool = False) -> Fitted:
     if not isinstance(model, Model):
         raise TypeError(f"model must come from hx.lm, but got {type(model).__name__}.")

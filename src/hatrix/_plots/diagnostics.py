@@ -62,20 +62,39 @@ def _normal_scores(z: np.ndarray) -> np.ndarray:
 
 
 def _trend(ax: Axes, x: np.ndarray, y: np.ndarray) -> None:
-    """A line through the means of bins with equal numbers of points."""
+    """A local linear smoother, as lowess is, with tricube weights on two thirds of the points."""
     known = np.flatnonzero(np.isfinite(x + y))
-    if len(known) >= 10:
-        bins = np.array_split(known[np.argsort(x[known])], min(int(len(known) ** 0.4), 30))
-        ax.plot([x[b].mean() for b in bins], [y[b].mean() for b in bins], color="C3")
+    if len(known) < 10 or np.ptp(x[known]) <= 1e-12 * abs(x[known]).max():
+        return
+    # A crowd is first averaged in small bins, which the wide windows cannot tell from its points.
+    known = known[np.argsort(x[known])]
+    edges = np.linspace(0, len(known), min(len(known), 1000) + 1).astype(int)
+    along = np.linspace(x[known[0]], x[known[-1]], 100)
+    x, y = (np.add.reduceat(a[known], edges[:-1]) / np.diff(edges) for a in (x, y))
+    gap = (x - along[:, None]) / np.ptp(along)
+    # The distance to the nearest two thirds turns sharply along x, so it is averaged too.
+    width = np.quantile(abs(gap), 2 / 3, 1)
+    width = np.convolve(np.pad(width, 20, "edge"), np.hanning(41) / 20, "valid")
+    width = np.maximum(width, 1.5 * abs(gap).min(1)) + 0.01
+    weights = np.maximum(1 - (abs(gap) / width[:, None]) ** 3, 0) ** 3
+    weights /= weights.sum(1, keepdims=True)
+    center = np.sum(weights * gap, 1, keepdims=True)
+    # The small addition keeps the line level where a window holds one distinct x.
+    spread = np.sum(weights * (gap - center) ** 2, 1) + 1e-3 * width**2
+    slope = weights * (gap - center) @ y / spread
+    ax.plot(along, weights @ y - slope * center[:, 0], color="C3")
 
 
 def _cook_contours(ax: Axes, rank: int) -> None:
+    """They are named in the margin, where no point can be."""
     ax.set(xlim=(0, ax.get_xlim()[1]), ylim=ax.get_ylim())
     ax.axhline(0, **GUIDE)
-    h = np.linspace(0, min(ax.get_xlim()[1], 1), 200)[1:]
-    for distance, style in ((0.5, ":"), (1, "--")):
+    (low, high), h = ax.get_ylim(), np.linspace(0, min(ax.get_xlim()[1], 1), 200)[1:]
+    shown = []
+    for distance, style, word in ((0.5, ":", "dotted"), (1, "--", "dashed")):
         z = np.sqrt(distance * rank * (1 - h) / h)
-        if z[-1] < max(map(abs, ax.get_ylim())):
-            curve = np.r_[h, np.nan, h], np.r_[z, np.nan, -z]
-            ax.plot(*curve, style, color="C3", linewidth=1, label=f"Cook's distance {distance}")
-            ax.legend(loc="upper left", fontsize=8, frameon=False)
+        if z[-1] < max(-low, high):
+            ax.plot(np.r_[h, np.nan, h], np.r_[z, np.nan, -z], style, color="C3", linewidth=1)
+            shown.append(f"{distance} {word}")
+    if shown:
+        ax.set_xlabel(f"Leverage (Cook's distance: {', '.join(shown)})")

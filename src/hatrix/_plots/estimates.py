@@ -1,5 +1,6 @@
 """Estimates with their intervals: coefficients and marginal means."""
 
+import itertools
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -8,9 +9,10 @@ import numpy as np
 
 from hatrix._frames import estimates
 from hatrix._frames import means as marginal
-from hatrix._frames.means import Names
+from hatrix._frames.fitted import Fitted
+from hatrix._frames.grid import Cells, Names, build_cells
 from hatrix._frames.model import Model
-from hatrix._plots.canvas import GUIDE, Axes, column_of, literal, new_axes, scatter, unwrap
+from hatrix._plots.canvas import GUIDE, Axes, column_of, legend, literal, new_axes, scatter, unwrap
 
 _MOST_LABELS, _MOST_INTERVALS, _MOST_LINES = 40, 1000, 10
 
@@ -65,26 +67,35 @@ def means(
     A mean that is not estimable leaves a gap.
     """
     fitted = unwrap(model)
-    cells, values = marginal.means(fitted, factor, by, at, level)
-    estimate, upper = (values[name].reshape(-1, cells.size) for name in ("estimate", "upper"))
-    if len(estimate) > _MOST_LINES:
-        raise ValueError(
-            f"This would draw {len(estimate):,} lines, and {_MOST_LINES} can be told apart. Take "
-            "fewer models, or fewer levels in by."
-        )
-    within = [name for name in cells.labels if name not in cells.compared]
-    ax, positions, lines, labels = new_axes(ax), np.arange(cells.size), [], []
-    for i, (center, end) in enumerate(zip(estimate, upper, strict=True)):
-        which, start = divmod(i * cells.size, cells.L.shape[-2])
-        parts = [fitted.describe(which)] if model.fit.shape else []
-        labels.append(", ".join(parts + [f"{name} {cells.labels[name][start]}" for name in within]))
-        dodge = (i - (len(estimate) - 1) / 2) * 0.25 / len(estimate)
-        lines.append(ax.errorbar(positions + dodge, center, end - center, fmt="o-", capsize=3))
-    ax.set_xticks(positions, [literal(name) for name in cells.names[: cells.size]])
-    ax.set_xlim(-0.5, cells.size - 0.5)
+    cells = build_cells(fitted, factor, by, at)
+    series, values = each_line(fitted, cells), marginal.means(fitted, cells, level)
+    estimate, upper = (values[k].reshape(-1, len(cells.names)) for k in ("estimate", "upper"))
+    ticks = list(dict.fromkeys(cells.names))
+    ax, positions, lines = new_axes(ax), np.array(list(map(ticks.index, cells.names))), []
+    for i, (which, family, _) in enumerate(series):
+        center, end = estimate[which, family], upper[which, family]
+        x = positions[family] + (i - (len(series) - 1) / 2) * 0.25 / len(series)
+        lines.append(ax.errorbar(x, center, end - center, fmt="o-", capsize=3))
+    ax.set_xticks(range(len(ticks)), list(map(literal, ticks)))
+    ax.set_xlim(-0.5, len(ticks) - 0.5)
     response = fitted.responses[0] if len(fitted.responses) == 1 else "response"
     ax.set_xlabel(literal(", ".join(cells.compared)))
     ax.set_ylabel(literal(f"Mean {response}, with {100 * level:g}% interval"))
-    if len(lines) > 1:  # the space keeps a label that starts with an underscore from being hidden
-        ax.legend(lines, [" " + literal(label) for label in labels], frameon=False)
+    legend(ax, lines, [label for *_, label in series])
     return ax
+
+
+def each_line(fitted: Fitted, cells: Cells) -> list[tuple[int, np.ndarray, str]]:
+    """For each model and each level of `by`: the model's flat position, the cells and a label."""
+    models = math.prod(fitted.fit.shape)
+    if models * len(cells.families) > _MOST_LINES:
+        raise ValueError(
+            f"This would draw {models * len(cells.families):,} lines, and {_MOST_LINES} can be "
+            "told apart. Take fewer models, or fewer levels in by."
+        )
+    series = []
+    for which, family in itertools.product(range(models), cells.families):
+        parts = [fitted.describe(which)] if fitted.fit.shape else []
+        parts += [f"{name} {cells.labels[name][family[0]]}" for name in cells.within]
+        series.append((which, family, ", ".join(parts)))
+    return series

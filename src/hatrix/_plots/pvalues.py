@@ -12,7 +12,7 @@ from hatrix._plots.canvas import CROWD, GUIDE, Axes, column_of, literal, new_axe
 
 
 def _tests(result: Any, term: str | int | None) -> tuple[np.ndarray, np.ndarray, str]:
-    """Flat estimates and log p-values, without those that are undefined, and their name."""
+    """Flat estimates and log p-values, NaN where there is no test, and their name."""
     name = "Estimate"
     if isinstance(result, Model):
         term = column_of(result.names, term)
@@ -26,9 +26,12 @@ def _tests(result: Any, term: str | int | None) -> tuple[np.ndarray, np.ndarray,
             "result must be a model, a Fit with a term, or what contrast, ols_scan or moderate "
             f"returns, but got {type(result).__name__}."
         )
-    estimate, log_p = _column(estimate, term), _column(log_p, term)
-    known = ~np.isnan(log_p)
-    return estimate[known], log_p[known], name
+    return _column(estimate, term).ravel(), _column(log_p, term).ravel(), name
+
+
+def _untested(log_p: np.ndarray) -> str:
+    count = np.isnan(log_p).sum()
+    return f" ({count:,} more have no test)" if count else ""
 
 
 def _column(values: Any, term: str | int | None) -> np.ndarray:
@@ -55,7 +58,8 @@ def volcano(
     scatter(ax, estimate[~found], height[~found], color="0.6", **size)
     scatter(ax, estimate[found], height[found], color="C3", **size)
     ax.axvline(0, **GUIDE)
-    title = f"{found.sum():,} of {found.size:,} pass at {100 * fdr:g}% FDR"
+    tests = np.sum(~np.isnan(log_p))
+    title = f"{found.sum():,} of {tests:,} pass at {100 * fdr:g}% FDR{_untested(log_p)}"
     ax.set(title=title, xlabel=name, ylabel="−log₁₀ p")
     return ax
 
@@ -73,10 +77,11 @@ def qq(result: Any, term: str | int | None = None, ax: Axes = None) -> Axes:
         if np.any((p < 0) | (p > 1)):
             raise ValueError("p-values must lie between 0 and 1. For log_pvalue, pass the result.")
         log_p = np.log(np.maximum(p, np.finfo(float).tiny))
-    log_p = np.sort(log_p[~np.isnan(log_p)])
+    untested, log_p = _untested(log_p), np.sort(log_p[~np.isnan(log_p)])
     expected = -np.log10((np.arange(len(log_p)) + 0.5) / max(len(log_p), 1))
     ax = new_axes(ax)
     scatter(ax, expected, -log_p / math.log(10))
     ax.axline((0, 0), slope=1, **GUIDE)
+    ax.set_title(f"{len(log_p):,} tests{untested}")
     ax.set(xlabel="Expected −log₁₀ p", ylabel="Observed −log₁₀ p")
     return ax

@@ -1,0 +1,108 @@
+"""Columns of text that are unlikely to be meant as the labels that they would be taken for."""
+
+import re
+import unicodedata
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from hatrix._frames.table import Table, example_of_text, factorize, is_numeral
+
+_GAPS = frozenset(
+    ("NA", "N/A", "n/a", "NaN", "nan", "NULL", "null", "<NA>", "#N/A", r"\N", ".", "?")
+)
+_PLAIN = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
+# As people and spreadsheets write numbers: 1,5 and 1 000 and $3 and (4) and 5%.
+_WRITTEN = re.compile(r"[\s'=\"($€£¥+\-−–]*[.,]?\d[\d.,'’\s]*([eE][-+]?\d+)?[\s%$€£)\"]*")
+_BAND = re.compile(r"[\d.]+ ?(\+|(-|–|to) ?[\d.]+)")
+_GENOTYPE = re.compile(r"((\w+)[/|]?\2[ /;_-]?)+")
+
+
+def require_factor(name: str, levels: Sequence[Any], rows: int, declared: bool) -> None:
+    """Check the levels of a column in a formula. A `declared` one is of a categorical type."""
+    remedy = f"If it is a factor as it stands, write C({name})."
+    if not declared:
+        texts, k = list(map(str, levels)), len(levels)
+        stray = _stray_among_numbers(texts)
+        if stray is not None or (k > min(20, max(4, rows / 2)) and is_numeral(texts)):
+            raise ValueError(
+                f"{name!r} looks like numbers or dates that were read as text because of values "
+                f"such as {stray or example_of_text(texts)!r}, and would become {k:,} levels. "
+                f"Convert it, or tell the file's reader how it writes numbers and gaps. {remedy}"
+            )
+        if k > 1000:
+            raise ValueError(f"{name!r} is text that would become {k:,} levels. {remedy}")
+        _require_no_gap(repr(name), levels, remedy)
+    require_distinct(repr(name), levels, remedy)
+
+
+def column_of_labels(table: Table, given: str) -> str:
+    """The column that `by` or `clusters` names: `"C(g)"` is g, with its labels unchecked."""
+    wrapped = given not in table.names and re.fullmatch(r"C\(`?(.*?)`?\)", given)
+    return wrapped[1] if wrapped else given
+
+
+def read_labels(table: Table, given: Any, role: str) -> tuple[np.ndarray, Any]:
+    """The codes and levels of `by` or `clusters`."""
+    named = isinstance(given, str)
+    name = column_of_labels(table, given) if named else given
+    codes, levels = factorize(table.beside(name, role))
+    if levels.dtype.kind == "O" and (not named or name == given):
+        what = f"The {role} column {name!r}" if named else role
+        remedy = "To take it as it stands, pass " + (f'"C({name})".' if named else "integer codes.")
+        require_distinct(what, levels, remedy)
+        if role != "by":  # a group called NA is there for all to see, and changes no other
+            _require_no_gap(what, levels, remedy)
+    return codes, levels
+
+
+def require_distinct(what: str, levels: Any, remedy: str) -> None:
+    """Refuse labels that differ only in space, Unicode form or case. AA, Aa and aa are fine."""
+    labels = levels.tolist()
+    looks = [_look(str(label)) for label in labels]
+    folded = [look.casefold() for look in looks]
+    count = len(set(folded))
+    if count == len(labels):
+        return
+    alleles = count == 1 and len(folded[0]) <= 2  # A and a, or AB, Ab, aB and ab
+    seen: dict[str, Any] = {}
+    for label, look, fold in zip(labels, looks, folded, strict=True):
+        twin = seen.setdefault(look if alleles or _is_genotype(fold) else fold, label)
+        if twin is not label:
+            raise ValueError(
+                f"{what} has the labels {twin!a} and {label!a}, which look like one label written "
+                f"in two ways. Clean it. {remedy}"
+            )
+
+
+def _is_genotype(folded: str) -> bool:
+    """Pairs of alleles: aa, aabb, or with a slash between them wt/wt."""
+    plain = re.fullmatch(r"(([a-z])\2[ /;_-]?)+", folded)
+    return bool(plain or ("/" in folded and len(folded) < 30 and _GENOTYPE.fullmatch(folded)))
+
+
+def _look(label: str) -> str:
+    if not label.isascii():
+        normal = unicodedata.normalize("NFKC", label)
+        label = "".join(c for c in normal if unicodedata.category(c) != "Cf")
+    return " ".join(label.split())
+
+
+def _stray_among_numbers(texts: list[str]) -> str | None:
+    """What kept a reader from taking numbers as numbers. If nothing did, text was meant."""
+    odd = [text for text in texts if not _PLAIN.fullmatch(text)]
+    others = [text for text in odd if not _WRITTEN.fullmatch(text)]
+    words = [text for text in others if text.strip() not in _GAPS]
+    if not odd or len(texts) - len(others) <= len(words) or any(map(_BAND.fullmatch, words)):
+        return None
+    return (others or odd)[0]
+
+
+def _require_no_gap(what: str, levels: Any, remedy: str) -> None:
+    for label in levels.tolist():
+        if isinstance(label, str) and label.strip() in _GAPS:
+            raise ValueError(
+                f"{what} has the label {label!r}, which may stand for a missing value. If it does, "
+                f"make it null, as polars does with null_values={label!r}. {remedy}"
+            )
