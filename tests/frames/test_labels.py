@@ -46,6 +46,12 @@ def test_samples_named_by_numbers():
         close(hx.lm("~ trt", NUMBERED, responses=gene(names)).fit.coef[0, 1], 22 / 3)
     keyed = pl.DataFrame({"id": ids, "g": [9, 8, 9, 1, 2, 1]})
     close(hx.lm("~ trt", NUMBERED, responses=keyed, axis=0).fit.coef[:, 1], [22 / 3])
+    table = hx.lm(
+        "~ trt",
+        NUMBERED,
+        responses=gene(ids).assign(gene_id=7)[["gene_id", *ids]].reset_index(drop=True),
+    ).coefficients()
+    assert list(table.response) == [7, 7]
     with pytest.raises(ValueError, match="'107'"):
         hx.lm("~ trt", NUMBERED, responses=gene([107, *ids[1:]]))
 
@@ -121,6 +127,7 @@ def test_code_that_deals_with_gaps_sees_them():
         (["0.5", "1", "<0.1"], "numbers.*'<0.1'"),
         ([" 1", " 2", " 4"], "numbers.*' 1'"),
         (["Alpha", "ALPHA", "Beta"], "'ALPHA' and 'Alpha'"),
+        (["North", "North.", "East"], "'North' and 'North.'"),
         (["M", "F", "m"], "'M' and 'm'"),
         (["a b", "a\xa0b", "c"], r"'a b' and 'a\\xa0b'"),
         (["AA", "Aa", "Aa "], "'Aa' and 'Aa '"),
@@ -170,6 +177,17 @@ def test_twins_are_found_in_categoricals_and_blanks_are_missing():
         hx.lm("y ~ g", {"g": pd.Categorical(["a", "a ", "b"] * 2), "y": Y})
     data = pl.read_csv(io.StringIO('g,y\na,1\na,3\n"",9\nb,4\nb,6\n ,9'))
     close(hx.lm("y ~ g", data).fit.coef, [2, 3])
+
+
+@pytest.mark.parametrize("form", ["{} Jan 2024", "March {}, 2024", "2024-01-0{}T08:00Z", "{}.5 kg"])
+def test_many_dates_or_quantities_as_text_are_no_factor(form):
+    with pytest.raises(ValueError, match="read as text"):
+        hx.lm("y ~ x", {"x": [form.format(x + 1) for x in X], "y": Y})
+
+
+def test_numbers_that_a_quoted_gap_made_text_are_no_factor():
+    with pytest.raises(ValueError, match="read as text because of values such as ''"):
+        hx.lm("y ~ x", pl.DataFrame({"x": ["0.5", "1", ""] * 2, "y": Y}))
 
 
 DATES = [dt.date(1970, 1, 1 + x) for x in X]

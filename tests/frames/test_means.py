@@ -148,6 +148,16 @@ def test_dates_offsets_and_splines_can_be_set_and_have_slopes():
         close([table.estimate[0], table.pvalue[0]], [theirs.params.x, theirs.pvalues.x], rtol=1e-6)
 
 
+def test_slopes_are_estimable_where_columns_are_aliased():
+    aliased, full = (
+        hx.lm(f"y ~ b * cr(x, df={k})", DATA).trends("b", var="x")
+        for k in ("4", "3, constraints='center'")
+    )
+    close(aliased[["estimate", "stderr"]], full[["estimate", "stderr"]], rtol=1e-6)
+    twice = hx.lm("y ~ x + I(3 * x + 7)", DATA).trends(var="x")
+    close(twice.estimate, np.polyfit(DATA.x, DATA.y, 1)[0])
+
+
 def one_factor_tail(loadings, t, df):
     """P(max |T| > t) where ρᵢⱼ = λᵢλⱼ, by Dunnett's double integral."""
     z, weights = np.polynomial.hermite_e.hermegauss(120)

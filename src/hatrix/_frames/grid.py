@@ -113,6 +113,8 @@ def build_cells(
     present, offset = np.ones(shape, bool), np.zeros(shape)
     for (_, _, has), pick in zip(parts, picks, strict=True):
         present &= has[..., pick]
+    if var is not None and np.any(fitted.fit.aliased):
+        L = _within_rows(L, fitted.X[fitted.sample.used.any(0)])
     L[~present] = np.nan
     for expression in offsets:
         offset += average(((expression.name, False),))[..., 0]
@@ -122,6 +124,26 @@ def build_cells(
     changes = np.any([np.diff(ranks[name][order]) for name in within], 0)
     families = np.split(np.arange(shape[-1]), np.flatnonzero(changes) + 1)
     return Cells(labels, L, offset, present, list(compared.values()), families)
+
+
+def _within_rows(L: np.ndarray, X: np.ndarray) -> np.ndarray:
+    """Slopes without the part of their rounding that lies in the null space of X.
+
+    A difference quotient is good to about 1e-10, and that much would make it not estimable.
+    """
+    X = X[np.isfinite(X).all(1)]
+    scale = np.where(X.any(0), np.linalg.norm(X, axis=0), 1)
+    _, singular, vectors = np.linalg.svd(np.linalg.qr(X / scale, "r"))
+    null = vectors[np.count_nonzero(singular > 1e-13) :]
+    rows = (L / scale).reshape(-1, len(scale))
+    supports, which = np.unique(rows != 0, axis=0, return_inverse=True)
+    for i, support in enumerate(supports):  # a 0 is exact, and stays
+        _, singular, vectors = np.linalg.svd(null * support, full_matrices=False)
+        basis, own = vectors[singular > 1e-8] * support, rows[which.ravel() == i]
+        stray = own @ basis.T @ basis
+        small = np.linalg.norm(stray, axis=1) < 1e-7 * np.linalg.norm(own, axis=1)
+        rows[which.ravel() == i] = np.where(small[:, None], own - stray, own)
+    return rows.reshape(L.shape) * scale
 
 
 def _combinations(

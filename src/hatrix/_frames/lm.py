@@ -77,7 +77,7 @@ def lm(
     values = {name: expression.evaluate(columns) for name, expression in parsed.variables.items()}
     for name, value in values.items():
         if isinstance(value, Categories) and name in table.names and value.levels.dtype.kind == "O":
-            require_factor(name, value.levels, table.size, declared=not table.is_text(name))
+            require_factor(name, value, columns[name], declared=not table.is_text(name))
 
     groups = Groups(table, by) if by else None
     if groups:

@@ -20,7 +20,8 @@ def is_numbering(labels: Any) -> bool:
 
 def is_key(name: Any) -> bool:
     """Whether a column's name says that its numbers identify rows."""
-    return bool(re.search(r"(?i:(\b|_)(id|sample|subject|index|key)(\b|_))|I[Dd]$", str(name)))
+    words = "id|sample|subject|index|key|gene|geneid|entrez|probe"
+    return bool(re.search(rf"(?i:(^|_| )({words})($|_id$| id$))|I[Dd]$", str(name)))
 
 
 def find_order(labels: Any, own: Any) -> np.ndarray | None:

@@ -76,7 +76,9 @@ def _read_frame(given: Table, table: Table, down: bool) -> tuple[np.ndarray, lis
         # also be a response that was copied from data, so there the column's name decides.
         shared = down and names[0] in table.names and first.is_unique
         key = first.dtype.kind in "OM" or (first.dtype.kind in "iu" and is_key(names[0]))
-        if words or (shared and key):
+        # One column too many, under a name such as gene_id, is no sample.
+        spare = not down and len(names) == table.size + 1 and is_key(names[0])
+        if words or (shared and key) or spare:
             rows, names = first.tolist(), names[1:]
     columns = [
         as_numbers(given.column(name), f"The column {name!r} of responses") for name in names

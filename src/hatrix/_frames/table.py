@@ -170,8 +170,10 @@ def example_of_text(values: Any) -> Any:
 
 
 def is_numeral(values: Collection[Any]) -> bool:
-    """Whether most of these are digits and symbols, such as "1,5", "$3" or "2024-01-31"."""
-    numeral = re.compile(r"\W*\d([\d\W]|T\d)*([eE][-+]?\d+|Z|UTC|[AP]M)?\s*")
+    """Whether most of these are like "1,5", "$3", "7 kg", "2024-01-31" or "31 Jan 2024"."""
+    month = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
+    date = rf"(\d+\W*{month}|{month}\W+\d+)\W*\d\d[\d\W]*"
+    numeral = re.compile(rf"\W*\d([\d\W]|T\d)*(e[-+]?\d+|Z| [^\W\d]+)?\s*|{date}", re.IGNORECASE)
     return 2 * sum(bool(numeral.fullmatch(str(value))) for value in values) > len(values)
 
 

@@ -2,12 +2,12 @@
 
 import re
 import unicodedata
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from hatrix._frames.table import Table, example_of_text, factorize, is_numeral
+from hatrix._frames.expressions import Categories
+from hatrix._frames.table import Series, Table, example_of_text, factorize, is_numeral
 
 _GAPS = frozenset(
     ("NA", "N/A", "n/a", "NaN", "nan", "NULL", "null", "<NA>", "#N/A", r"\N", ".", "?")
@@ -19,16 +19,19 @@ _BAND = re.compile(r"[\d.]+ ?(\+|(-|–|to) ?[\d.]+)")
 _GENOTYPE = re.compile(r"((\w+)[/|]?\2[ /;_-]?)+")
 
 
-def require_factor(name: str, levels: Sequence[Any], rows: int, declared: bool) -> None:
-    """Check the levels of a column in a formula. A `declared` one is of a categorical type."""
+def require_factor(name: str, factor: Categories, column: Series, declared: bool) -> None:
+    """Check a column in a formula. A `declared` one is of a categorical type."""
+    levels, rows = factor.levels, len(column)
     remedy = f"If it is a factor as it stands, write C({name})."
     if not declared:
         texts, k = list(map(str, levels)), len(levels)
-        stray = _stray_among_numbers(texts)
+        blanks = factor.missing.sum() > column.isna().sum()
+        stray = _stray_among_numbers(texts + [""] * bool(blanks))
         if stray is not None or (k > min(20, max(4, rows / 2)) and is_numeral(texts)):
+            example = example_of_text(texts) if stray is None else stray
             raise ValueError(
                 f"{name!r} looks like numbers or dates that were read as text because of values "
-                f"such as {stray or example_of_text(texts)!r}, and would become {k:,} levels. "
+                f"such as {example!r}, and would become {k:,} levels. "
                 f"Convert it, or tell the file's reader how it writes numbers and gaps. {remedy}"
             )
         if k > 1000:
@@ -58,7 +61,7 @@ def read_labels(table: Table, given: Any, role: str) -> tuple[np.ndarray, Any]:
 
 
 def require_distinct(what: str, levels: Any, remedy: str) -> None:
-    """Refuse labels that differ only in space, Unicode form or case. AA, Aa and aa are fine."""
+    """Refuse labels that differ only in space, Unicode form, case or a final full stop."""
     labels = levels.tolist()
     looks = [_look(str(label)) for label in labels]
     folded = [look.casefold() for look in looks]
@@ -83,17 +86,20 @@ def _is_genotype(folded: str) -> bool:
 
 
 def _look(label: str) -> str:
-    if not label.isascii():
+    if not (label.isascii() and label.isprintable()):
         normal = unicodedata.normalize("NFKC", label)
-        label = "".join(c for c in normal if unicodedata.category(c) != "Cf")
-    return " ".join(label.split())
+        label = "".join(
+            c for c in normal if c.isspace() or unicodedata.category(c) not in ("Cc", "Cf")
+        )
+    label = " ".join(label.split())
+    return label.removesuffix(".") if label[-2:-1].isalpha() else label
 
 
 def _stray_among_numbers(texts: list[str]) -> str | None:
     """What kept a reader from taking numbers as numbers. If nothing did, text was meant."""
     odd = [text for text in texts if not _PLAIN.fullmatch(text)]
     others = [text for text in odd if not _WRITTEN.fullmatch(text)]
-    words = [text for text in others if text.strip() not in _GAPS]
+    words = [text for text in others if text.strip() not in {"", *_GAPS}]
     if not odd or len(texts) - len(others) <= len(words) or any(map(_BAND.fullmatch, words)):
         return None
     return (others or odd)[0]
