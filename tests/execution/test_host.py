@@ -11,12 +11,13 @@ import pytest
 from oracles import close, realistic
 
 import hatrix as hx
-from hatrix._execution import chunks, compile_for_threads, for_each, progress
+from hatrix._execution import for_each, host, progress
 
 X, Y = realistic(0, (512,), 12, 2)
 
 
-def test_new_sizes_reuse_a_few_compiled_shapes():
+def test_new_sizes_reuse_a_few_compiled_shapes(monkeypatch):
+    monkeypatch.setenv("HATRIX_ENGINE", "jax")
     compiled = []
 
     def listen(event, *_, **__):
@@ -25,7 +26,6 @@ def test_new_sizes_reuse_a_few_compiled_shapes():
     def work(size):
         rows, y = X.reshape(-1, 2)[: 8 * size], Y.ravel()[: 8 * size]
         hx.ols(X[:size], Y[:size])
-        hx.ols(rows[:size], y[:size])
         hx.ols_groups(rows, y, np.arange(len(y)) % size)
         hx.ols_stream([(rows[:size], y[:size]), (rows[size:], y[size:])])
 
@@ -45,15 +45,6 @@ def test_calls_from_several_threads():
     with ThreadPoolExecutor(6) as pool:
         found = list(pool.map(lambda k: hx.ols(X, k * Y).coef / k, range(1, 25)))
     close(found, [(np.linalg.pinv(X) @ Y[..., None])[..., 0]] * 24, 1e-7)
-
-
-@pytest.mark.skipif(jax.default_backend() != "cpu", reason="only a CPU calls LAPACK")
-def test_programs_that_call_lapack_take_turns():
-    """Side by side, they can leave all of XLA's threads waiting for each other."""
-    matrices = jax.ShapeDtypeStruct((4, 3, 3), float)
-    for function, waits in [(jax.numpy.linalg.qr, True), (jax.numpy.exp, False)]:
-        lowered = jax.jit(function).lower(matrices)
-        assert isinstance(compile_for_threads(lowered, {}), jax.stages.Compiled) != waits
 
 
 def test_ctrl_c_stops_every_thread_after_its_tile():
@@ -84,7 +75,8 @@ def test_running_out_of_device_memory_names_the_remedy(monkeypatch):
     def exhaust(*_):
         raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
 
-    monkeypatch.setattr(chunks, "for_each", exhaust)
+    monkeypatch.setenv("HATRIX_ENGINE", "jax")
+    monkeypatch.setattr(host, "for_each", exhaust)
     with pytest.raises(MemoryError, match="slices of the batch"):
         hx.ols(X, Y)
 

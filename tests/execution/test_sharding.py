@@ -100,11 +100,12 @@ def test_other_functions_trace_inside_shard_map(name):
 
 
 def test_numpy_batches_use_every_device(monkeypatch):
-    from hatrix._execution import chunks, drivers
+    from hatrix._execution import drivers, host
 
-    used, compile = set(), chunks._compile
+    monkeypatch.setenv("HATRIX_ENGINE", "jax")
+    used, compile = set(), host._compile
     monkeypatch.setattr(drivers, "tile_bytes", lambda: 30_000)
-    monkeypatch.setattr(chunks, "_compile", lambda *a: used.add(a[-1]) or compile(*a))
+    monkeypatch.setattr(host, "_compile", lambda *a: used.add(a[-1]) or compile(*a))
     values = hx.loglik(jnp.zeros(3), 1.0, X[:13], Y[:13])
     assert used == set(jax.local_devices())
     close(values, -(N * np.log(2 * np.pi) + (Y[:13] ** 2).sum(-1)) / 2)

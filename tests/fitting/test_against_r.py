@@ -72,7 +72,11 @@ def test_robust_covariances(name):
         if expected[key] is None:
             assert fit.status & hx.Status.COVARIANCE_UNDEFINED
         else:
-            agree(fit.cov, expected[key])
+            # Where R's variance is rounding noise, as for a cell of one row, there is none here.
+            cov = numbers(expected[key])
+            noise = np.diag(cov) < 1e-13 * np.nanmax(cov)
+            agree(fit.cov, np.where(noise | noise[:, None], np.nan, cov))
+            assert bool(fit.status & hx.Status.COVARIANCE_UNDEFINED) == noise.any()
 
 
 @pytest.mark.parametrize("name", r_names("gls"))

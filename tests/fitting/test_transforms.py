@@ -78,9 +78,9 @@ def test_nested_vmap_is_the_batched_call(axes):
 
 def test_vmap_reaches_the_batched_kernel():
     """Mapped naively, each branch would be a select, and all would pay for the hard path."""
-    program = str(jax.make_jaxpr(jax.vmap(lambda X, y: hx.ols(X, y).coef))(X, Y))
-    batched = str(jax.make_jaxpr(lambda X, y: hx.ols(X, y).coef)(X, Y))
-    assert program.count("cond[") == batched.count("cond[") > 0
+    program = jax.jit(jax.vmap(lambda X, y: hx.ols(X, y).coef)).lower(X, Y).as_text()
+    batched = jax.jit(lambda X, y: hx.ols(X, y).coef).lower(X, Y).as_text()
+    assert program.count("stablehlo.case") == batched.count("stablehlo.case") > 0
 
 
 def test_vmap_of_grad():

@@ -85,7 +85,7 @@ def test_diagnostics(name):
     case = r_case(name)
     X, y, options = r_problem(case)
     found = hx.influence(X, y, **options)
-    for field, values in found._asdict().items():
+    for field, values in vars(found).items():
         expected = numbers(case[field])
         if field == "dfbetas":  # R says 0 where the leverage is 1
             expected[np.isnan(found.rstandard)] = np.nan
@@ -97,7 +97,7 @@ def test_diagnostics(name):
         agree(hx.durbin_watson(X, y, **options), case["durbin_watson"])
     for key, expected in (case["breusch_pagan"] or {}).items():
         test = hx.breusch_pagan(X, y, studentize=key == "studentized", **options)
-        agree(test, [expected["statistic"], expected["df"], expected["p"]])
+        agree([test.statistic, test.df, test.pvalue], [expected["statistic"], expected["df"], expected["p"]])
 
 
 @pytest.mark.parametrize("name", r_names("gls"))

@@ -41,7 +41,7 @@ def test_groups_are_separate_fits(table, cov):
 def test_influence_stays_with_its_rows(table):
     X, y, groups, _ = table
     found, own = hx.influence(X, y, groups=groups), groups == 6
-    close([field[own] for field in found], hx.influence(X[own], y[own]), atol=1e-12)
+    close([field[own] for field in vars(found).values()], hx.influence(X[own], y[own]), atol=1e-12)
 
 
 def test_traced_codes_and_derivatives(table):

@@ -25,7 +25,8 @@ def test_windows_are_separate_fits(window, policy):
         X, y, window, weights=w * (policy == "omit") + (policy != "omit"), nan_policy=policy
     )
     for k, i in np.ndindex(2, 41):
-        if i + 1 < (window or 3):
+        in_use = np.sum(w[: i + 1] > 0) if window is None else i + 1
+        if in_use < (window or 3):
             assert np.isnan(fit.coef[k, i]).all()
             continue
         own = slice(i + 1 - window if window else 0, i + 1)

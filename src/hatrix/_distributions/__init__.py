@@ -1,12 +1,13 @@
-"""Tail probabilities and critical values, as elementwise JAX functions.
+"""Tail probabilities and critical values, as elementwise functions for use in a tile.
 
-Arguments broadcast, and the result has the float dtype of the first. Degrees of freedom may be
+Arguments broadcast. Degrees of freedom may be
 fractional or infinite. An argument that is NaN or outside its domain gives NaN for that element
 and adds nothing to any gradient.
 """
 
 from .fisher import chi2_log_pvalue, chi2_pvalue, f_critical, f_log_pvalue, f_pvalue
 from .noncentral import noncentral_f_sf
+from .special import polygamma
 from .student import t_critical, t_log_pvalue, t_pvalue
 from .tukey import tukey_critical, tukey_pvalue
 
@@ -17,6 +18,7 @@ __all__ = [
     "f_log_pvalue",
     "f_pvalue",
     "noncentral_f_sf",
+    "polygamma",
     "t_critical",
     "t_log_pvalue",
     "t_pvalue",

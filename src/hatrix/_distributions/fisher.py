@@ -10,17 +10,16 @@ shape for all z, a and b, and the cost does not depend on them. χ²/df is F wit
 import math
 from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
-from jax import Array, lax
 from jax.typing import ArrayLike
+
+from hatrix._execution import Array, ops, xp
 
 from . import rules
 from .special import exp_remainder, half_line_rule, log_ratio, stirling_remainder
 
-# By bytes per float: the fall in log density at which the integral stops, and the rule. The worst
-# errors measured for df ≥ 1 are 4e-12 (24 nodes: 1e-10) and 7e-7, both at df = 1.
-_QUADRATURE = {8: (30.0, half_line_rule(28, 2.0)), 4: (15.0, half_line_rule(12, 1.5))}
+# The fall in log density at which the integral stops, and its rule. The worst error measured for
+# df ≥ 1 is 4e-12, at df = 1. With 24 nodes it is 1e-10.
+_DEPTH, _RULE = 30.0, half_line_rule(28, 2.0)
 
 
 class Descent(NamedTuple):
@@ -34,59 +33,59 @@ class Descent(NamedTuple):
     @classmethod
     def at(cls, z: Array, a: Array, b: Array) -> "Descent":
         """The descent that starts at z."""
-        shrunk = b * jnp.exp(-z)
+        shrunk = b * xp.exp(-z)
         y = a / (a + shrunk)
-        return cls(b * y * -jnp.expm1(-z), a + b, shrunk / (a + shrunk), y)
+        return cls(b * y * -xp.expm1(-z), a + b, shrunk / (a + shrunk), y)
 
     def fall(self, s: Array) -> Array:
         """log density(z) − log density(z + s) = slope·s + (a + b)·log(x·e⁻ʸˢ + y·eˣˢ).
 
         The terms linear in s cancel inside the logarithm. Removing them by hand leaves a sum of
-        positive terms, which is what keeps float32 accurate at df = 1e8.
+        positive terms, which stays accurate however large the df.
         """
         rise = self.x * s
-        bounded = jnp.minimum(rise, 0.9 * math.log(jnp.finfo(s.dtype).max))
+        bounded = xp.minimum(rise, rules.LOG_LIMIT)
         curve = self.x * exp_remainder(-self.y * s) + self.y * exp_remainder(bounded)
-        return self.slope * s + self.total * (jnp.log1p(curve) + (rise - bounded))
+        return self.slope * s + self.total * (xp.log1p(curve) + (rise - bounded))
 
     def reach(self, depth: Array | float, steps: int = 2) -> Array:
         """Roughly the s with fall(s) = depth: a parabola, then Newton's method on log–log axes."""
         curvature = self.total * self.x * self.y
-        start = 2 * depth / (self.slope + jnp.sqrt(self.slope**2 + 2 * depth * curvature))
+        start = 2 * depth / (self.slope + xp.sqrt(self.slope**2 + 2 * depth * curvature))
 
         def improve(_: int, s: Array) -> Array:
-            fall, rate = jax.jvp(self.fall, (s,), (s,))
-            return s * jnp.exp(jnp.log(depth / fall) * fall / rate)
+            fall, shrunk = self.fall(s), xp.exp(-s)
+            bend = self.total * self.x * self.y * -xp.expm1(-s) / (self.y + self.x * shrunk)
+            return s * xp.exp(xp.log(depth / fall) * fall / (s * (self.slope + bend)))
 
-        return lax.fori_loop(0, steps, improve, start)
+        return ops.fori_loop(0, steps, improve, start)
 
 
 def _log_mode_density(a: Array, b: Array) -> Array:
     """The log density of z at 0: aᵃbᵇ / ((a + b)^(a+b)·B(a, b)), through Stirling's formula."""
     remainder = stirling_remainder(a + b) - stirling_remainder(a) - stirling_remainder(b)
-    return jnp.log(a * b / (2 * math.pi * (a + b))) / 2 + remainder
+    return xp.log(a * b / (2 * math.pi * (a + b))) / 2 + remainder
 
 
 def log_tail_and_slope(z: Array, df1: Array, df2: Array) -> tuple[Array, list[Array]]:
     """log P(log F > z) and its slope in z."""
     right = z >= 0
-    a, b = jnp.where(right, df1, df2) / 2, jnp.where(right, df2, df1) / 2
-    distance = jnp.where(right, z, -z)
-    drop = Descent.at(jnp.zeros_like(distance), a, b).fall(distance)
+    a, b = xp.where(right, df1, df2) / 2, xp.where(right, df2, df1) / 2
+    distance = xp.where(right, z, -z)
+    drop = Descent.at(xp.zeros_like(distance), a, b).fall(distance)
     log_density = _log_mode_density(df1 / 2, df2 / 2) - drop
 
     descent = Descent.at(distance, a, b)
-    depth, rule = _QUADRATURE[z.dtype.itemsize]
     # The integral does not depend on where it is cut off, so neither does its derivative.
-    length = lax.stop_gradient(descent).reach(depth)
+    length = ops.stop_gradient(descent).reach(_DEPTH)
 
-    def add(total: Array, node: Array) -> tuple[Array, None]:
-        return total + node[1] * jnp.exp(-descent.fall(length * node[0])), None
+    def term(node: Array) -> Array:
+        return node[1] * xp.exp(-descent.fall(length * node[0]))
 
-    width = length * lax.scan(add, jnp.zeros_like(length), jnp.asarray(rule, z.dtype))[0]
-    density = jnp.where(right, 0, jnp.exp(log_density))
-    log_p = jnp.where(right, log_density + jnp.log(width), jnp.log1p(-density * width))
-    return log_p, [jnp.where(right, -1 / width, density / (density * width - 1))]
+    width = length * ops.sum_over(term, _RULE, length)
+    density = xp.where(right, 0, xp.exp(log_density))
+    log_p = xp.where(right, log_density + xp.log(width), xp.log1p(-density * width))
+    return log_p, [xp.where(right, -1 / width, density / (density * width - 1))]
 
 
 _log_tail = rules.differentiable(log_tail_and_slope)
@@ -96,25 +95,25 @@ _tail = rules.differentiable(rules.exponentiated(log_tail_and_slope))
 def _guess(log_alpha: Array, df1: Array, df2: Array) -> Array:
     """Chernoff's bound on the smaller tail: the z at which the density has fallen by as much."""
     right = log_alpha < -math.log(2)
-    a, b = jnp.where(right, df1, df2) / 2, jnp.where(right, df2, df1) / 2
-    depth = -jnp.where(right, log_alpha, jnp.log(-jnp.expm1(log_alpha)))
-    distance = Descent.at(jnp.zeros_like(a), a, b).reach(depth - 0.6, steps=5)
-    return jnp.where(right, distance, -distance)
+    a, b = xp.where(right, df1, df2) / 2, xp.where(right, df2, df1) / 2
+    depth = -xp.where(right, log_alpha, xp.log(-xp.expm1(log_alpha)))
+    distance = Descent.at(xp.zeros_like(a), a, b).reach(depth - 0.6, steps=5)
+    return xp.where(right, distance, -distance)
 
 
-_log_critical = rules.inverse(_log_tail, _guess)
+_log_critical = rules.inverse(log_tail_and_slope, _guess)
 
 
 def _f_tail(f: ArrayLike, df1: ArrayLike, df2: ArrayLike, *, log: bool) -> Array:
     f = rules.as_float(f)
-    valid, dfs = rules.degrees(f, df1, df2)
+    valid, dfs = rules.degrees(df1, df2)
     tail = _log_tail if log else _tail
-    return rules.upper_tail(lambda f: tail(jnp.log(f), *dfs), f, valid, log=log)
+    return rules.upper_tail(lambda f: tail(xp.log(f), *dfs), f, valid, log=log)
 
 
 def _chi2_tail(x: ArrayLike, df: ArrayLike, *, log: bool) -> Array:
     x = rules.as_float(x)
-    valid, dfs = rules.degrees(x, df, math.inf)
+    valid, dfs = rules.degrees(df, math.inf)
     tail = _log_tail if log else _tail
     return rules.upper_tail(lambda x: tail(log_ratio(x, dfs[0]), *dfs), x, valid, log=log)
 
@@ -132,7 +131,7 @@ def f_log_pvalue(f: ArrayLike, df1: ArrayLike, df2: ArrayLike) -> Array:
 def f_critical(alpha: ArrayLike, df1: ArrayLike, df2: ArrayLike) -> Array:
     """The f whose upper tail is `alpha`."""
     alpha = rules.as_float(alpha)
-    valid, dfs = rules.degrees(alpha, df1, df2)
+    valid, dfs = rules.degrees(df1, df2)
     return rules.critical_value(lambda log_alpha: _log_critical(log_alpha, *dfs), alpha, valid)
 
 

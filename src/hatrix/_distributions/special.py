@@ -4,10 +4,10 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 from numpy.polynomial import chebyshev
+
+from hatrix._execution import Array, xp
 
 
 def polynomial(coefficients: Sequence[float], x: Array) -> Array:
@@ -25,24 +25,23 @@ def polynomial(coefficients: Sequence[float], x: Array) -> Array:
 
 def exp_remainder(x: Array) -> Array:
     """eˣ − 1 − x."""
-    near = jnp.abs(x) < 1
-    small = jnp.where(near, x, 0)
-    order = 17 if x.dtype == jnp.float64 else 11
-    series = polynomial([1 / math.factorial(n) for n in range(2, order + 1)], small)
-    return jnp.where(near, small * small * series, jnp.exp(x) - 1 - x)
+    near = xp.abs(x) < 1
+    small = xp.where(near, x, 0)
+    series = polynomial([1 / math.factorial(n) for n in range(2, 18)], small)
+    return xp.where(near, small * small * series, xp.exp(x) - 1 - x)
 
 
 def log1p_square(x: Array) -> Array:
     """log(1 + x²) for x ≥ 0, finite where x² overflows."""
-    far = x > 1 / jnp.finfo(x.dtype).eps
-    return jnp.log1p(x * jnp.where(far, 1, x)) * (1 + far.astype(x.dtype))
+    far = x > 1 / np.finfo(float).eps
+    return xp.log1p(x * xp.where(far, 1, x)) * (1 + far.astype(x.dtype))
 
 
 def log_ratio(x: Array, y: Array) -> Array:
     """log(x / y) for positive x and y, with a small relative error near x = y."""
-    near = jnp.abs(x - y) < y / 2
-    close = jnp.log1p(jnp.where(near, x - y, 0) / y)
-    return jnp.where(near, close, jnp.log(x) - jnp.log(y))
+    near = xp.abs(x - y) < y / 2
+    close = xp.log1p(xp.where(near, x - y, 0) / y)
+    return xp.where(near, close, xp.log(x) - xp.log(y))
 
 
 _STIRLING = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360, 1 / 156)
@@ -55,12 +54,26 @@ def stirling_remainder(x: Array) -> Array:
     Γ(x + 7) = x(x + 1)…(x + 6)·Γ(x), which is several times faster than `lgamma`.
     """
     low = x < 7
-    small = jnp.where(low, x, 1)
+    small = xp.where(low, x, 1)
     shifted = small + 7
     rising = math.prod((small + n for n in range(1, 7)), start=small) / shifted**7
-    correction = (small - 0.5) * jnp.log(shifted / small) - 7 - jnp.log(rising)
-    inverse = 1 / jnp.where(low, shifted, x)
-    return inverse * polynomial(_STIRLING, inverse * inverse) + jnp.where(low, correction, 0)
+    correction = (small - 0.5) * xp.log(shifted / small) - 7 - xp.log(rising)
+    inverse = 1 / xp.where(low, shifted, x)
+    return inverse * polynomial(_STIRLING, inverse * inverse) + xp.where(low, correction, 0)
+
+
+def polygamma(order: int, x: Array) -> Array:
+    """Derivative number `order` + 1 of log Γ(x), from Stirling's series at x + 10."""
+    far, sign = x + 10, (-1) ** order
+
+    def derivative(power: int) -> Array:
+        """That of far^−power."""
+        return -sign * math.perm(power + order, order + 1) * far ** -(power + order + 1.0)
+
+    leading = xp.log(far) if order == 0 else -sign * math.factorial(order - 1) * far**-order
+    series = sum(c * derivative(2 * m + 1) for m, c in enumerate(_STIRLING))
+    steps = sum((x + j) ** -(order + 1.0) for j in range(10)) + far ** -(order + 1.0) / 2
+    return leading + series - sign * math.factorial(order) * steps
 
 
 def _erfcx_coefficients() -> list[float]:

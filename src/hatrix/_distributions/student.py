@@ -16,9 +16,9 @@ I(a + N) is a share of only e⁻ᴺᵘ of the whole. Both parts are positive, so
 
 import math
 
-import jax.numpy as jnp
-from jax import Array
 from jax.typing import ArrayLike
+
+from hatrix._execution import Array, xp
 
 from . import rules
 from .special import erfcx, log1p_square, polynomial
@@ -44,7 +44,7 @@ _BETA = [c * math.gamma(2 * m + 0.5) / math.sqrt(math.pi) for m, c in enumerate(
 def _expansion(u: Array, rate: Array) -> Array:
     """√T·eᵀᵘ · Σₘ cₘ ∫ᵤ^∞ e⁻ᵀˢ s^(2m−½) ds for T = `rate`, by repeated integration by parts."""
     inverse = 1 / rate
-    power = jnp.sqrt(rate * u)
+    power = xp.sqrt(rate * u)
     total = integral = math.sqrt(math.pi) * erfcx(power)
     for k in range(2 * len(_SINH) - 2):
         integral = ((k + 0.5) * integral + power) * inverse
@@ -59,17 +59,17 @@ def _kernel(t: Array, df: Array) -> tuple[Array, list[Array]]:
     a = df / 2
     rate = a + (_SHIFT - 0.25)
     inverse = 1 / rate
-    root_df = jnp.sqrt(df)
+    root_df = xp.sqrt(df)
     tangent = t / root_df
     u = log1p_square(tangent)
-    bounded = jnp.minimum(tangent, 1 / jnp.finfo(t.dtype).eps)
+    bounded = xp.minimum(tangent, 1 / rules.EPSILON)
     x = 1 / (1 + bounded * bounded)
-    root_x = jnp.sqrt(x)
+    root_x = xp.sqrt(x)
     root_y = bounded * root_x
 
     # Σ rₙxⁿ = head / below and r_N = above / below. Each factor is over T, against overflow.
-    head = jnp.zeros_like(a)
-    above = below = term = jnp.ones_like(a)
+    head = xp.zeros_like(a)
+    above = below = term = xp.ones_like(a)
     for n in range(_SHIFT):
         upper, lower = (a + (n + 0.5)) * inverse, (a + (n + 1)) * inverse
         head, term = (head + term) * lower, term * upper * x
@@ -78,24 +78,24 @@ def _kernel(t: Array, df: Array) -> tuple[Array, list[Array]]:
     # Near p = 1, log p needs 1 − p itself: t · density · ₂F₁(a + ½, 1; 3/2; y).
     y = root_y * root_y
     central = (a + 1) * y < 0.02
-    series = jnp.ones_like(y)
+    series = xp.ones_like(y)
     for n in range(6, -1, -1):
         series = 1 + series * (a + (n + 0.5)) * y * (1 / (n + 1.5))
 
     # p = xᵃ · unit · body, with unit·a·below = 1 / B(a, ½).
-    root_rate = jnp.sqrt(rate)
+    root_rate = xp.sqrt(rate)
     weight = above * (a + _SHIFT)
     unit = root_rate / (math.sqrt(math.pi) * polynomial(_BETA, inverse * inverse) * weight)
-    rest = jnp.exp((0.25 - _SHIFT) * u) * _expansion(jnp.where(central, 1, u), rate)
+    rest = xp.exp((0.25 - _SHIFT) * u) * _expansion(xp.where(central, 1, u), rate)
     body = root_y * head + weight / root_rate * rest
-    peak = unit * below * jnp.exp(-a * u)
-    complement = jnp.where(central, df * root_y * peak * series, 0)
-    log_p = jnp.where(central, jnp.log1p(-complement), jnp.log(unit * body) - a * u)
+    peak = unit * below * xp.exp(-a * u)
+    complement = xp.where(central, df * root_y * peak * series, 0)
+    log_p = xp.where(central, xp.log1p(-complement), xp.log(unit * body) - a * u)
 
     # density / p, with xᵃ cancelled so that it survives where both underflow.
-    ratio = jnp.where(central, peak / (1 - complement), below / body)
+    ratio = xp.where(central, peak / (1 - complement), below / body)
     far = tangent > bounded
-    return log_p, [-root_df * ratio * jnp.where(far, 1 / jnp.where(far, tangent, 1), root_x)]
+    return log_p, [-root_df * ratio * xp.where(far, 1 / xp.where(far, tangent, 1), root_x)]
 
 
 _log_tail = rules.differentiable(_kernel)
@@ -105,17 +105,17 @@ _tail = rules.differentiable(rules.exponentiated(_kernel))
 def rough_log_critical(log_alpha: Array, df: Array) -> Array:
     """log t from the bound p ≤ xᵃ, lowered near α = 1, where t is proportional to 1 − α."""
     u = -2 * log_alpha / df
-    return (u + jnp.log(df * -jnp.expm1(-u) * log_alpha / (log_alpha - 1))) / 2
+    return (u + xp.log(df * -xp.expm1(-u) * log_alpha / (log_alpha - 1))) / 2
 
 
-_log_critical = rules.inverse(rules.of_log(_log_tail), rough_log_critical)
+_log_critical = rules.inverse(rules.of_log(_kernel), rough_log_critical)
 
 
 def _two_sided(t: ArrayLike, df: ArrayLike, *, log: bool) -> Array:
     t = rules.as_float(t)
-    valid, (df,) = rules.degrees(t, df)
+    valid, (df,) = rules.degrees(df)
     tail = _log_tail if log else _tail
-    return rules.upper_tail(lambda size: tail(size, df), jnp.abs(t), valid, log=log)
+    return rules.upper_tail(lambda size: tail(size, df), xp.abs(t), valid, log=log)
 
 
 def t_pvalue(t: ArrayLike, df: ArrayLike) -> Array:
@@ -131,5 +131,5 @@ def t_log_pvalue(t: ArrayLike, df: ArrayLike) -> Array:
 def t_critical(alpha: ArrayLike, df: ArrayLike) -> Array:
     """The t ≥ 0 whose two-sided tail is `alpha`."""
     alpha = rules.as_float(alpha)
-    valid, (df,) = rules.degrees(alpha, df)
+    valid, (df,) = rules.degrees(df)
     return rules.critical_value(lambda log_alpha: _log_critical(log_alpha, df), alpha, valid)

@@ -15,10 +15,10 @@ where g is the density of log(χ²/df). The integrand has the same spread howeve
 import functools
 import math
 
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
 from jax.typing import ArrayLike
+
+from hatrix._execution import Array, ops, xp
 
 from . import rules, student
 from .fisher import Descent
@@ -49,10 +49,8 @@ def _range_table() -> tuple[np.ndarray, np.ndarray]:
     step = 0.125
     x = w / 2 + np.arange(-7, 8, step)[:, None]
     share = erfc((w - x) / math.sqrt(2)) / erfc(-x / math.sqrt(2))
-    # Where the share would underflow in float32 the integrand is proportional to it.
-    raised = np.maximum(share, 1e-25)
-    weight = step * np.exp(-x * x / 2) / math.sqrt(2 * math.pi) / erfc(w / 2) * share / raised
-    log_within = np.log1p(-np.minimum(raised, 1 - 1e-16))
+    weight = step * np.exp(-x * x / 2) / math.sqrt(2 * math.pi) / erfc(w / 2)
+    log_within = np.log1p(-np.minimum(share, 1 - 1e-16))
     table = np.stack([weight, np.log1p(-erfc(x / math.sqrt(2)) / 2), log_within], axis=1)
     transform = np.cos(np.outer(angles, np.arange(_DEGREE))) * 2 / _DEGREE
     transform[:, 0] /= 2
@@ -61,73 +59,75 @@ def _range_table() -> tuple[np.ndarray, np.ndarray]:
 
 def _log_pairs_series(k: Array) -> Array:
     """The Chebyshev coefficients of log ρ, shape `(_DEGREE, *k.shape)`."""
-    table, transform = (jnp.asarray(x, k.dtype) for x in _range_table())
+    table, transform = _range_table()
     others = k.reshape(-1, 1) - 1
 
-    def add(total: Array, row: Array) -> tuple[Array, None]:
-        weight, log_below, log_within = row[:, None]
-        return total - weight * jnp.exp(others * log_below) * jnp.expm1(others * log_within), None
-
-    total, _ = lax.scan(add, jnp.zeros_like(others + table[:1, 0]), table)
-    series = jnp.matmul(jnp.log((others + 1) * total), transform, precision="highest")
+    weight, log_below, log_within = table.swapaxes(0, 1)[:, :, None]
+    total = -xp.sum(weight * xp.exp(others * log_below) * xp.expm1(others * log_within), 0)
+    series = ops.einsum("ki,ij->kj", xp.log((others + 1) * total), transform)
     return series.T.reshape(_DEGREE, *k.shape)
 
 
 def _log_pairs(series: Array, w: Array) -> Array:
     """log ρ(w), by Clenshaw's recurrence."""
-    offset = (jnp.minimum(w, _WIDEST) - _CENTRE) / _SPREAD
-    x = (jnp.log(offset + jnp.sqrt(1 + offset * offset)) - _LOW) * (2 / (_HIGH - _LOW)) - 1
+    offset = (xp.minimum(w, _WIDEST) - _CENTRE) / _SPREAD
+    x = (xp.log(offset + xp.sqrt(1 + offset * offset)) - _LOW) * (2 / (_HIGH - _LOW)) - 1
 
     def step(pair: tuple[Array, Array], coefficient: Array) -> tuple[tuple[Array, Array], None]:
         return ((coefficient - pair[1]) + 2 * x * pair[0], pair[0]), None
 
-    zero = jnp.zeros_like(x + series[0])
-    (last, before), _ = lax.scan(step, (zero, zero), series, reverse=True, unroll=12)
+    zero = xp.zeros_like(x + series[0])
+    (last, before), _ = ops.scan(step, (zero, zero), series, reverse=True, unroll=12)
     return last - x * before
 
 
 def _kernel(q: Array, k: Array, df: Array) -> tuple[Array, list[Array]]:
     """log P(Q > q) for q > 0."""
     a = df / 2
-    u = log1p_square(q / jnp.sqrt(2 * df))
-    half_width = q * jnp.exp(-u / 2) / 2
+    u = log1p_square(q / xp.sqrt(2 * df))
+    half_width = q * xp.exp(-u / 2) / 2
     series = _log_pairs_series(k)
 
     # ρ can lift the integrand by k², so g is followed down that much further on either side.
-    depth = _DEPTH + 2 * jnp.log(k)
+    depth = _DEPTH + 2 * xp.log(k)
     # For placing the ends, an F with a far larger denominator df stands in for χ².
-    zero, larger = jnp.zeros_like(a), 1e4 * a
-    left = lax.stop_gradient(Descent.at(zero, larger, a).reach(depth))
-    right = lax.stop_gradient(Descent.at(zero, a, larger).reach(depth))
+    zero, larger = xp.zeros_like(a), 1e4 * a
+    left = ops.stop_gradient(Descent.at(zero, larger, a).reach(depth))
+    right = ops.stop_gradient(Descent.at(zero, a, larger).reach(depth))
 
-    def add(total: Array, node: Array) -> tuple[Array, None]:
-        length = jnp.where(node[0] < 0, left, right)
+    def term(node: Array) -> Array:
+        length = xp.where(node[0] < 0, left, right)
         s = length * node[0]
-        half = half_width * jnp.exp(s / 2)
+        half = half_width * xp.exp(s / 2)
         log_pairs = _log_pairs(series, 2 * half)
-        value = erfcx(half) * jnp.exp(log_pairs - a * exp_remainder(s))
-        return total + length * node[1] * value, None
+        return length * node[1] * erfcx(half) * xp.exp(log_pairs - a * exp_remainder(s))
 
-    nodes = jnp.asarray(np.concatenate([_LEFT * [-1, 1], _RIGHT]), q.dtype)
-    total, _ = lax.scan(add, jnp.zeros_like(half_width + k), nodes)
-    return jnp.log(total * jnp.sqrt(a / (2 * math.pi))) - stirling_remainder(a) - a * u, []
+    total = ops.sum_over(term, np.concatenate([_LEFT * [-1, 1], _RIGHT]), half_width + k)
+    return xp.log(total * xp.sqrt(a / (2 * math.pi))) - stirling_remainder(a) - a * u, []
+
+
+def _with_rough_slope(q: Array, k: Array, df: Array) -> tuple[Array, list[Array]]:
+    """A difference quotient is slope enough for Newton's method."""
+    q = xp.broadcast_to(q, np.broadcast_shapes(q.shape, k.shape, df.shape))
+    log_p, beside = _kernel(xp.stack([q, q * (1 + 1e-6)]), k, df)[0]
+    return log_p, [(beside - log_p) / (1e-6 * q)]
 
 
 def _guess(log_alpha: Array, k: Array, df: Array) -> Array:
     """Roughly the log of Bonferroni's critical value."""
-    return student.rough_log_critical(log_alpha - jnp.log(k * (k - 1) / 2), df) + math.log(2) / 2
+    return student.rough_log_critical(log_alpha - xp.log(k * (k - 1) / 2), df) + math.log(2) / 2
 
 
 # k keeps its own shape, because the work on ρ is proportional to its size.
 _log_tail = rules.differentiable(_kernel, flatten=False)
-_log_critical = rules.inverse(rules.of_log(_log_tail), _guess, flatten=False)
+_log_critical = rules.inverse(rules.of_log(_with_rough_slope), _guess, flatten=False)
 
 
-def _parameters(like: Array, k: ArrayLike, df: ArrayLike) -> tuple[Array, Array, Array]:
-    k = jnp.asarray(k, like.dtype)
-    enough = (k >= 2) & (k < jnp.inf)
-    valid, (df,) = rules.degrees(like, df)
-    return valid & enough, jnp.where(enough, k, 2), df
+def _parameters(k: ArrayLike, df: ArrayLike) -> tuple[Array, Array, Array]:
+    k = rules.as_float(k)
+    enough = (k >= 2) & (k < xp.inf)
+    valid, (df,) = rules.degrees(df)
+    return valid & enough, xp.where(enough, k, 2), df
 
 
 def tukey_pvalue(q: ArrayLike, k: ArrayLike, df: ArrayLike) -> Array:
@@ -136,12 +136,12 @@ def tukey_pvalue(q: ArrayLike, k: ArrayLike, df: ArrayLike) -> Array:
     The work that depends on k alone is done for each of its elements, so leave it unbroadcast.
     """
     q = rules.as_float(q)
-    valid, k, df = _parameters(q, k, df)
-    return rules.upper_tail(lambda q: jnp.exp(jnp.minimum(_log_tail(q, k, df), 0)), q, valid)
+    valid, k, df = _parameters(k, df)
+    return rules.upper_tail(lambda q: xp.exp(xp.minimum(_log_tail(q, k, df), 0)), q, valid)
 
 
 def tukey_critical(alpha: ArrayLike, k: ArrayLike, df: ArrayLike) -> Array:
     """The q whose `tukey_pvalue` is `alpha`."""
     alpha = rules.as_float(alpha)
-    valid, k, df = _parameters(alpha, k, df)
+    valid, k, df = _parameters(k, df)
     return rules.critical_value(lambda log_alpha: _log_critical(log_alpha, k, df), alpha, valid)

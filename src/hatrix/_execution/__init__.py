@@ -1,57 +1,92 @@
-"""Dtypes, tiles, threads and devices. This layer knows no statistics."""
+"""Two engines, precision, tiles, threads and devices. This layer knows no statistics."""
 
-from hatrix._execution.boundary import (
+from hatrix._execution.arrays import (
     Array,
     ArrayLike,
     as_arrays,
     concrete,
     is_traced,
     namespace,
-    working_dtype,
+    precision_of,
+    same_rows,
 )
-from hatrix._execution.chunks import aligned_empty
-from hatrix._execution.drivers import evaluate, execute, redo, run
+from hatrix._execution.drivers import evaluate, execute, prepare, redo, run, within
+from hatrix._execution.dtypes import rounded, widen
+from hatrix._execution.elementwise import elementwise, partial_derivative
+from hatrix._execution.engine import ops, precision, xp
 from hatrix._execution.extras import import_extra
-from hatrix._execution.hardware import cores, on_cpu, require_memory, tile_bytes, tile_options
-from hatrix._execution.operands import ABSENT, Operand, broadcast_batches, data
+from hatrix._execution.hardware import (
+    cores,
+    make_room_for_a_program,
+    on_cpu,
+    require_memory,
+    tile_bytes,
+    tile_options,
+)
+from hatrix._execution.ledger import needs_autodiff
+from hatrix._execution.operands import (
+    ABSENT,
+    Operand,
+    batch_shape,
+    broadcast_batches,
+    common_precision,
+    data,
+)
 from hatrix._execution.options import choice, count
-from hatrix._execution.products import einsum, fused_sums, once
 from hatrix._execution.progress import progress_bar
+from hatrix._execution.results import Result, Tree, common, index_batch, lazy, static
 from hatrix._execution.sharding import partitions, vary_like
-from hatrix._execution.threads import compile_for_threads, for_each, thread_pool
+from hatrix._execution.sources import aligned_empty
+from hatrix._execution.threads import for_each, thread_pool
 
 __all__ = [
     "ABSENT",
     "Array",
     "ArrayLike",
     "Operand",
+    "Result",
+    "Tree",
     "aligned_empty",
     "as_arrays",
+    "batch_shape",
     "broadcast_batches",
     "choice",
-    "compile_for_threads",
+    "common",
+    "common_precision",
     "concrete",
     "cores",
     "count",
     "data",
-    "einsum",
+    "elementwise",
     "evaluate",
     "execute",
     "for_each",
-    "fused_sums",
     "import_extra",
+    "index_batch",
     "is_traced",
+    "lazy",
+    "make_room_for_a_program",
     "namespace",
+    "needs_autodiff",
     "on_cpu",
-    "once",
+    "ops",
+    "partial_derivative",
     "partitions",
+    "precision",
+    "precision_of",
+    "prepare",
     "progress_bar",
     "redo",
     "require_memory",
+    "rounded",
     "run",
+    "same_rows",
+    "static",
     "thread_pool",
     "tile_bytes",
     "tile_options",
     "vary_like",
-    "working_dtype",
+    "widen",
+    "within",
+    "xp",
 ]

@@ -1,15 +1,26 @@
 """Every choice that depends on the machine."""
 
 import contextlib
+import functools
+import itertools
 import os
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import jax
 
 
+def local_devices() -> list[Any]:
+    """The devices that work from host memory goes to, heeding `jax.default_device`."""
+    chosen = jax.default_device.value
+    if chosen is None or isinstance(chosen, str):
+        return jax.local_devices(backend=chosen)
+    return [chosen]
+
+
 def on_cpu() -> bool:
-    return jax.default_backend() == "cpu"
+    return local_devices()[0].platform == "cpu"
 
 
 def cores() -> int:
@@ -38,19 +49,57 @@ def tile_options(models: int) -> dict[str, Any]:
     return options
 
 
+def _read(path: Path) -> str:
+    with contextlib.suppress(OSError):
+        return path.read_text()
+    return ""
+
+
+@functools.cache
+def host_memory(root: Path = Path("/")) -> float:
+    """The machine's memory, or less if this process's control group or one above it has a limit."""
+    if not hasattr(os, "sysconf"):
+        return float("inf")  # Windows does not overcommit, so the allocation itself fails at once.
+    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    groups = [line.split(":", 2)[-1] for line in _read(root / "proc/self/cgroup").splitlines()]
+    for group in map(Path, {"", *(group.lstrip("/") for group in groups)}):
+        for folder in (group, *group.parents):
+            for file in (folder / "memory.max", "memory" / folder / "memory.limit_in_bytes"):
+                text = _read(root / "sys/fs/cgroup" / file).strip()
+                limits += [int(text)] if text.isdigit() else []
+    return min(limits)
+
+
 def require_memory(nbytes: int, what: str, remedy: str, *, on_device: bool = False) -> None:
     """Refuse, before any work starts, something that cannot be held."""
     if on_device and not on_cpu():
-        limit = jax.local_devices()[0].memory_stats()["bytes_limit"] * jax.device_count()
-    elif hasattr(os, "sysconf"):
-        limit = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") * jax.process_count()
+        statistics = local_devices()[0].memory_stats() or {}
+        limit = statistics.get("bytes_limit", float("inf")) * jax.device_count()
     else:
-        return  # Windows does not overcommit, so the allocation itself fails at once.
+        limit = host_memory() * (jax.process_count() if on_device else 1)
     if nbytes > limit:
         raise MemoryError(
             f"{what} would take {nbytes / 1e9:,.1f} GB, and there are {limit / 1e9:,.1f} GB of "
             f"memory. {remedy}"
         )
+
+
+_programs = itertools.count(1)
+
+
+def make_room_for_a_program() -> bool:
+    """Have JAX forget its compiled code if that nears Linux's limit on memory maps.
+
+    A program holds some 400 of them, and XLA crashes when none is left. They are counted for every
+    eighth program, as counting takes milliseconds. Returns whether the code was forgotten.
+    """
+    if next(_programs) % 8:
+        return False
+    limit = _read(Path("/proc/sys/vm/max_map_count"))
+    crowded = bool(limit) and _read(Path("/proc/self/maps")).count("\n") > 0.6 * int(limit)
+    if crowded:
+        jax.clear_caches()
+    return crowded
 
 
 @contextlib.contextmanager
@@ -71,7 +120,6 @@ def host_workers(tiles: int) -> list[Any]:
 
     A spare thread copies while the others wait for their results.
     """
-    chosen = jax.default_device.value
-    devices = jax.local_devices() if chosen is None or isinstance(chosen, str) else [chosen]
+    devices = local_devices()
     threads = max(cores() + 1, len(devices)) if on_cpu() else 2 * len(devices)
     return [devices[i % len(devices)] for i in range(max(1, min(tiles, threads)))]

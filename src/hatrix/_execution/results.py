@@ -1,25 +1,91 @@
-"""What every batched result shares: indexing, and attributes that are computed when asked for."""
+"""The one kind of object that every function returns: a frozen pytree that indexes by batch."""
 
+import dataclasses
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar, Generic, Self, TypeVar, dataclass_transform, overload
 
 import jax
 import numpy as np
 
-from hatrix._execution.boundary import Array, is_traced, namespace
+from hatrix._execution.arrays import Array, is_traced, namespace
+
+Value = TypeVar("Value")
 
 
-class lazy:
+def static(**options: Any) -> Any:
+    """A field that holds a plain Python value, which is the same for the whole batch."""
+    return dataclasses.field(metadata={"static": True}, **options)
+
+
+def common(**options: Any) -> Any:
+    """A field that describes the batch as a whole, so that indexing leaves it alone."""
+    return dataclasses.field(metadata={"common": True}, **options)
+
+
+@dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(static, common))
+class Tree:
+    """A subclass is a frozen dataclass of arrays, which passes through JAX's transformations."""
+
+    __dataclass_fields__: ClassVar[dict[str, Any]]
+
+    def __init_subclass__(cls) -> None:
+        shown = cls.__repr__ is object.__repr__ or hasattr(cls.__repr__, "__wrapped__")
+        dataclasses.dataclass(frozen=True, eq=False, repr=shown)(cls)
+        jax.tree_util.register_dataclass(cls)
+
+    def __reduce__(self) -> tuple[type, tuple]:
+        return type(self), tuple(getattr(self, field.name) for field in dataclasses.fields(self))
+
+
+class Result(Tree):
+    """Results for a batch of models. `result[i]` indexes the batch."""
+
+    _batched_like: ClassVar[tuple[str, int]] = "pvalue", 0
+    """A field that has the full batch shape, and how many further axes it has."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The batch shape."""
+        name, core = self._batched_like
+        shape = getattr(self, name).shape
+        return shape[: len(shape) - core]
+
+    def __getitem__(self, key: Any) -> Self:
+        own = {f.name: getattr(self, f.name) for f in dataclasses.fields(self) if not f.metadata}
+        return dataclasses.replace(self, **index_batch(own, self.shape, key))
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError(
+                f"This {type(self).__name__} is of a single model, with no batch axis. Read its "
+                "fields by name."
+            )
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Self]:
+        return (self[i] for i in range(len(self)))
+
+    def __bool__(self) -> bool:
+        return True
+
+
+class lazy(Generic[Value]):
     """A property that is computed once. A NumPy value is read-only, as it is handed out again."""
 
-    def __init__(self, compute: Callable[[Any], Array]) -> None:
+    def __init__(self, compute: Callable[[Any], Value]) -> None:
         self.compute, self.__doc__ = compute, compute.__doc__
 
-    def __get__(self, owner: Any, _: type | None = None) -> Array:
+    @overload
+    def __get__(self, owner: None, _: type) -> Self: ...
+
+    @overload
+    def __get__(self, owner: object, _: type) -> Value: ...
+
+    def __get__(self, owner: Any, _: type | None = None) -> Any:
         if owner is None:
             return self
-        value = self.compute(owner)
+        value: Any = self.compute(owner)
         if isinstance(value, np.ndarray):
             value = value.view()
             value.flags.writeable = False

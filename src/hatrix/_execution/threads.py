@@ -3,31 +3,13 @@
 import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
-
-import jax
+from typing import TypeVar
 
 Item = TypeVar("Item")
 
-_lapack = threading.Lock()
-thread_pool = ThreadPoolExecutor(1024, thread_name_prefix="hatrix")  # starts threads as needed
-
-
-def compile_for_threads(lowered: Any, options: dict[str, Any]) -> Callable:
-    """A compiled program that several threads may call at once.
-
-    A batched LAPACK call blocks one of XLA's threads until the others have done its work, and
-    hangs when they all do that. So programs that hold one take turns.
-    """
-    compiled = lowered.compile(options)
-    if "@lapack_" not in lowered.as_text():
-        return compiled
-
-    def in_turn(*arguments: Any) -> Any:
-        with _lapack:
-            return jax.block_until_ready(compiled(*arguments))
-
-    return in_turn
+thread_pool = ThreadPoolExecutor(
+    1024, thread_name_prefix="hatrix"
+)  # starts threads as it needs them
 
 
 def for_each(work: Callable[[Item, int], None], items: Iterable[Item], workers: int) -> None:

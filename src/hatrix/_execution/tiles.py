@@ -1,5 +1,6 @@
 """The tile loop inside a JAX program."""
 
+import dataclasses
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -7,20 +8,47 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
+from hatrix._execution.dtypes import DOUBLE, store
+from hatrix._execution.engine import stored_as
 from hatrix._execution.operands import Operand, pick
 from hatrix._execution.sharding import partitions, vary_like
 
 
-def call_tile(function: Callable, read: Callable[[], Sequence[Any]], size: int) -> Any:
+@dataclasses.dataclass(frozen=True)
+class Tile:
+    """A tile function, for data of this `precision`. If `lazy`, it reads its operands itself."""
+
+    function: Callable
+    precision: np.dtype
+    lazy: bool = False
+
+    def __call__(self, read: Callable[[], Sequence[Any]]) -> Any:
+        with stored_as(self.precision):
+            return self.function(read) if self.lazy else self.function(*read())
+
+    @property
+    def needs_autodiff(self) -> bool:
+        return getattr(self.function, "needs_autodiff", False)
+
+
+def call_tile(function: Tile, read: Callable, size: int, stored: np.dtype = DOUBLE) -> Any:
     """Call a function on one tile, and give every result a row for each model."""
-    results = jax.tree.map(lambda a: jnp.broadcast_to(a, (size, *a.shape[1:])), function(read))
-    return vary_like(results, read())
+
+    def whole(result: Any) -> Any:
+        return jnp.broadcast_to(store(jnp.asarray(result), stored), (size, *result.shape[1:]))
+
+    return vary_like(jax.tree.map(whole, function(read)), read())
 
 
 def map_tiles(
-    function: Callable, operands: Sequence[Operand], batch: tuple[int, ...], limit: int
+    function: Tile,
+    operands: Sequence[Operand],
+    batch: tuple[int, ...],
+    limit: int,
+    stored: np.dtype,
 ) -> Any:
     """Apply a function to tiles of about `limit` models. Results have one flat batch axis."""
     count = math.prod(batch)
@@ -33,7 +61,7 @@ def map_tiles(
             flat = leaf.reshape(count, *leaf.shape[len(batch) :])
             return lax.dynamic_slice_in_dim(flat, start, size, allow_negative_indices=False)
 
-        return call_tile(function, lambda: _select(operands, take), size)
+        return call_tile(function, lambda: _select(operands, take), size, stored)
 
     if steps <= 1 or partitions(operands) > 1:  # a slice would gather a sharded batch
         return tile(0, count)
@@ -58,7 +86,7 @@ def map_tiles(
 
 
 def redo_tiles(
-    function: Callable,
+    function: Tile,
     operands: Sequence[Operand],
     batch: tuple[int, ...],
     size: int,
@@ -112,4 +140,4 @@ def _select(operands: Sequence[Operand], take: Callable) -> list[Any]:
         shared = math.prod(leaf.shape[:ndim]) == 1
         return leaf.reshape(1, *leaf.shape[ndim:]) if shared else take(leaf)
 
-    return [jax.tree.map(lambda a, op=op: select(a, op.ndim), op.value) for op in operands]
+    return [op.map(lambda a, op=op: select(a, op.ndim)).widened() for op in operands]

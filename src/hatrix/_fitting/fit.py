@@ -1,8 +1,7 @@
 """The result of fitting a batch of linear models."""
 
-import dataclasses
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Literal, TypeAlias, get_args
 
 import jax
 import numpy as np
@@ -12,52 +11,42 @@ from hatrix._execution import (
     ArrayLike,
     Operand,
     as_arrays,
-    broadcast_batches,
     choice,
     data,
-    execute,
     is_traced,
+    lazy,
     namespace,
+    rounded,
+    same_rows,
 )
-from hatrix._execution.results import index_batch, lazy
 from hatrix._inference import hypotheses, linear, summaries
+from hatrix._inference.batch import Estimates, apply, beside, linear_rows
 from hatrix._inference.describe import describe
-from hatrix._inference.estimate import Estimate
 from hatrix._inference.hypotheses import FTest
 from hatrix._inference.linear import Contrast
-from hatrix._layouts import solve
-from hatrix._layouts.problem import per_row, response
+from hatrix._layouts import per_row, response
+
+Ginv: TypeAlias = Literal["drop", "min_norm"]
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Fit:
+def is_min_norm(ginv: Ginv) -> bool:
+    choice("ginv", ginv, get_args(Ginv))
+    return ginv == "min_norm"
+
+
+class Fit(Estimates):
     """A batch of fitted linear models, of batch shape `(...)`.
 
     A frozen pytree that holds no rows. Each attribute is computed when it is first asked for, and
     is NaN where it is undefined, with the reason in `status`. `fit[i]` indexes the batch.
     """
 
-    _state: Estimate
-    ginv: str = dataclasses.field(default="drop", metadata={"static": True})
-    cov_type: str = dataclasses.field(default="classical", metadata={"static": True})
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        """The batch shape."""
-        return self._state.solution.status.shape
-
-    @property
-    def num_columns(self) -> int:
-        """p, the number of columns of the design."""
-        return self._state.solution.coef.shape[-1]
-
     @lazy
     def coef(self) -> Array:
         """`(..., p)`: β̂ = (XᵀX)⁻Xᵀy."""
         if self.ginv == "min_norm":
             return apply(self, linear.min_norm_coef)
-        return self._state.solution.coef
+        return rounded(self._estimate.solution.coef, self._dtype)
 
     @lazy
     def stderr(self) -> Array:
@@ -70,8 +59,13 @@ class Fit:
         return self._per_coef(linear.tvalue)
 
     @lazy
+    def df(self) -> Array:
+        """`(..., p)`: the degrees of freedom of each t test: `df_resid` for a classical fit."""
+        return self._per_coef(linear.df)
+
+    @lazy
     def pvalue(self) -> Array:
-        """`(..., p)`: two-sided, on `df_resid` degrees of freedom."""
+        """`(..., p)`: two-sided, on `df` degrees of freedom."""
         return self._per_coef(linear.pvalue)
 
     @lazy
@@ -145,6 +139,11 @@ class Fit:
         return apply(self, summaries.fvalue)
 
     @lazy
+    def df_den(self) -> Array:
+        """`(...)`: the denominator degrees of freedom of `fvalue`."""
+        return apply(self, summaries.f_df_den)
+
+    @lazy
     def f_pvalue(self) -> Array:
         """`(...)`: the p-value of `fvalue`."""
         return apply(self, summaries.f_pvalue)
@@ -172,17 +171,18 @@ class Fit:
     @lazy
     def status(self) -> Array:
         """`(...)`: `Status` bit flags, and 0 for an ordinary fit."""
-        return self._state.solution.status
+        return self._estimate.solution.status
 
-    def predict(self, X_new: ArrayLike, *, offset: ArrayLike = None) -> Array:
+    def predict(self, X_new: ArrayLike, *, offset: ArrayLike | None = None) -> Array:
         """`(..., m)`: the means at `X_new (..., m, p)`, and NaN for a row that is not estimable."""
         rows = linear_rows(self, X_new, "X_new")
         return apply(self, linear.predict, rows, beside(rows, offset, "offset"))
 
     def residuals(
-        self, X: ArrayLike, y: ArrayLike, *, offset: ArrayLike = None, axis: int = -1
+        self, X: ArrayLike, y: ArrayLike, *, offset: ArrayLike | None = None, axis: int = -1
     ) -> Array:
         """`(..., n)`: `y` minus the predictions at `X (..., n, p)`. They are not weighted."""
+        same_rows(axis, X=X, y=y, offset=offset)
         rows, (y, offset) = linear_rows(self, X, "X"), as_arrays(y=y, offset=offset)
         n = rows.value.shape[-2]
         observed, offset = response(y, n, axis), per_row(offset, n, "offset", axis, y.ndim)
@@ -196,21 +196,22 @@ class Fit:
     def predict_interval(
         self,
         X_new: ArrayLike,
-        kind: str = "mean",
+        kind: Literal["mean", "observation"] = "mean",
         level: ArrayLike = 0.95,
         *,
-        offset: ArrayLike = None,
-        weights: ArrayLike = 1.0,
+        offset: ArrayLike | None = None,
+        weights: ArrayLike | None = None,
     ) -> tuple[Array, Array]:
         """`(lower, upper)`, each `(..., m)`, for the `"mean"` or a new `"observation"` at `X_new`.
 
-        A new observation has variance σ² over its `weights (..., m)`.
+        A new observation has variance σ² over its `weights (..., m)`. Without them that is σ² or,
+        after `gls`, the mean variance of the fitted rows.
         """
         choice("kind", kind, ("mean", "observation"))
         rows = linear_rows(self, X_new, "X_new")
         noise = beside(rows, weights if kind == "observation" else None, "weights")
         operands = _alpha(self, level), rows, beside(rows, offset, "offset"), noise
-        return apply(self, linear.interval, *operands)
+        return apply(self, linear.interval, *operands, observation=kind == "observation")
 
     def contrast(self, L: ArrayLike, value: ArrayLike = 0) -> Contrast:
         """A t test of Lβ = `value (..., k)` for each row of `L (..., k, p)`."""
@@ -224,88 +225,21 @@ class Fit:
         or if the rows contradict each other.
         """
         rows = linear_rows(self, L, "L")
-        redundancy = Operand(solve(rows.map(lambda a: a.swapaxes(-1, -2))), rows.ndim)
-        return apply(self, hypotheses.f_test, rows, beside(rows, value, "value"), redundancy)
+        operands = rows, beside(rows, value, "value"), hypotheses.redundancy(rows)
+        return apply(self, hypotheses.f_test, *operands)
 
     def _per_coef(self, function: Callable, *operands: Operand) -> Any:
         return apply(self, function, *operands, min_norm=self.ginv == "min_norm")
 
-    def __getitem__(self, key: Any) -> "Fit":
-        state = index_batch(self._state, self.shape, key)
-        return dataclasses.replace(self, _state=state)
-
-    def __len__(self) -> int:
-        if not self.shape:
-            raise TypeError("This Fit is a single model, with no batch axis.")
-        return self.shape[0]
-
-    def __bool__(self) -> bool:
-        return True
-
-    def __iter__(self) -> Iterator["Fit"]:
-        return (self[i] for i in range(len(self)))
-
-    def __reduce__(self) -> tuple[type, tuple]:
-        return Fit, (self._state, self.ginv, self.cov_type)
-
     def __repr__(self) -> str:
-        leaves = jax.tree.leaves(self._state)
-        if is_traced(leaves) or not all(isinstance(a, np.ndarray | jax.Array) for a in leaves):
+        leaves = jax.tree.leaves(self._estimate)
+        if is_traced(leaves) or not all(isinstance(a, Array) for a in leaves):
             return f"Fit(ginv={self.ginv!r}, cov_type={self.cov_type!r})"
         return describe(self)
-
-
-def require_fit(fit: Any, name: str = "fit") -> Fit:
-    if not isinstance(fit, Fit):
-        raise TypeError(f"{name} must be a Fit, as hx.ols returns, but got {type(fit).__name__}.")
-    return fit
-
-
-def precision(fit: Fit) -> np.dtype:
-    """The precision of a fit."""
-    return np.dtype(fit._state.solution.rss.dtype)
-
-
-def apply(
-    fit: Fit, function: Callable, *operands: Operand, scratch: int = 0, **options: Any
-) -> Any:
-    """Apply `function(state, *operands)` to each model of a fit."""
-    state = Operand(fit._state, len(fit.shape))
-    broadcast_batches(
-        fit=fit.shape, **{f"argument {i + 1}": a.batch for i, a in enumerate(operands)}
-    )
-    if namespace(state, operands) is not np:  # JAX's rules decide the precision
-        dtype = jax.dtypes.canonicalize_dtype(precision(fit))
-        operands = tuple(dataclasses.replace(a, dtype=a.dtype and dtype) for a in operands)
-    rows = max([fit.num_columns] + [a.value.shape[a.ndim] for a in operands if _has_rows(a)])
-    return execute(function, state, *operands, scratch=scratch + 32 * rows, **options)
-
-
-def _has_rows(operand: Operand) -> bool:
-    return getattr(operand.value, "ndim", 0) > operand.ndim
-
-
-def linear_rows(fit: Fit, L: ArrayLike, name: str) -> Operand:
-    """Rows `(..., k, p)` to multiply the coefficients with. A vector is one row."""
-    (L,) = as_arrays(**{name: L})
-    if L is None or L.ndim == 0 or L.shape[-1] != fit.num_columns:
-        raise ValueError(
-            f"{name} must have shape (..., rows, {fit.num_columns}), with a column for each "
-            f"coefficient (the intercept too), but got {np.shape(L)}."
-        )
-    rows = data(L[None] if L.ndim == 1 else L, 2, precision(fit))
-    broadcast_batches(**{"the fit": fit.shape, name: rows.batch})
-    return rows
-
-
-def beside(rows: Operand, values: ArrayLike, name: str) -> Operand:
-    """One value for each of these rows, or None."""
-    (values,) = as_arrays(**{name: values})
-    return data(per_row(values, rows.value.shape[-2], name), 1, rows.dtype)
 
 
 def _alpha(fit: Fit, level: ArrayLike) -> Operand:
     (level,) = as_arrays(level=level)
     if not is_traced(level) and not np.all((np.asarray(level) > 0) & (np.asarray(level) < 1)):
         raise ValueError(f"level must lie between 0 and 1, such as 0.95, but got {level}.")
-    return data(namespace(level).asarray(1 - level), 0, precision(fit))
+    return data(namespace(level).asarray(1 - level), 0, fit._dtype)

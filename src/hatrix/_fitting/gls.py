@@ -10,17 +10,15 @@ from hatrix._execution import (
     as_arrays,
     broadcast_batches,
     data,
-    einsum,
     execute,
     namespace,
+    precision_of,
     require_memory,
-    working_dtype,
 )
 from hatrix._fitting.fit import Fit
-from hatrix._fitting.ols import is_min_norm
 from hatrix._inference.estimate import Estimate
 from hatrix._inference.numerics import only
-from hatrix._kernel import epsilon, finite, length
+from hatrix._kernel import finite, length
 from hatrix._layouts import solve
 from hatrix._layouts.problem import read_problem
 
@@ -41,7 +39,7 @@ def gls(
             f"covariance must have shape (..., {n}, {n}), but got {jnp.shape(V)}. For independent "
             "errors, use hx.ols with weights=1/variances."
         )
-    dtype = working_dtype(problem.X.value, problem.y.value, V)
+    dtype = precision_of(problem.X.value, problem.y.value, V)
     require_memory(4 * n * n * dtype.itemsize, "Factoring the covariance", "Use fewer rows.")
     if namespace(problem.rows) is jnp:
         V = jnp.asarray(V)

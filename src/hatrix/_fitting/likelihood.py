@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 
 from hatrix._execution import (
     Array,
@@ -13,46 +13,72 @@ from hatrix._execution import (
     as_arrays,
     broadcast_batches,
     data,
-    einsum,
     execute,
-    working_dtype,
+    needs_autodiff,
+    ops,
+    precision_of,
+    xp,
 )
 from hatrix._inference.numerics import only, positive
-from hatrix._kernel import finite
-from hatrix._layouts.problem import design, response
+from hatrix._kernel import finite, read_block, row_failures, trailing
+from hatrix._layouts import NanPolicy, Problem, read_problem
 
 
-def gaussian_loglik(coef: jax.Array, sigma2: jax.Array, X: jax.Array, y: jax.Array) -> jax.Array:
-    """The log-likelihood of one model."""
-    standardized = (y - einsum("np,p->n", X, coef)) / jnp.sqrt(sigma2)
-    return -(len(y) * (math.log(2 * math.pi) + jnp.log(sigma2)) + jnp.sum(standardized**2)) / 2
+def loglik(
+    coef: ArrayLike,
+    sigma2: ArrayLike,
+    X: ArrayLike,
+    y: ArrayLike,
+    *,
+    weights: ArrayLike | None = None,
+    offset: ArrayLike | None = None,
+    nan_policy: NanPolicy = "propagate",
+    axis: int = -1,
+) -> Array:
+    """`(...)`: ℓ = −(n/2)·log(2πσ²) + ½·Σ log wᵢ − ‖y − Xβ‖²/(2σ²), and NaN unless σ² > 0.
 
-
-def loglik(coef: ArrayLike, sigma2: ArrayLike, X: ArrayLike, y: ArrayLike) -> Array:
-    """`(...)`: ℓ = −(n/2)·log(2πσ²) − ‖y − Xβ‖²/(2σ²), and NaN unless σ² > 0.
-
-    The shapes are `coef (..., p)`, `sigma2 (...)`, `X (..., n, p)` and `y (..., n)`.
+    The shapes are `coef (..., p)` and `sigma2 (...)`. The other arguments are those of `ols`.
     """
-    return _for_each_model(gaussian_loglik, coef, sigma2, X, y)
+    problem = read_problem(X, y, weights, offset, nan_policy, axis)
+    return _at(gaussian_loglik, coef, sigma2, problem)
 
 
-def score(coef: ArrayLike, sigma2: ArrayLike, X: ArrayLike, y: ArrayLike) -> tuple[Array, Array]:
+def score(
+    coef: ArrayLike,
+    sigma2: ArrayLike,
+    X: ArrayLike,
+    y: ArrayLike,
+    *,
+    weights: ArrayLike | None = None,
+    offset: ArrayLike | None = None,
+    nan_policy: NanPolicy = "propagate",
+    axis: int = -1,
+) -> tuple[Array, Array]:
     """`(d_coef (..., p), d_sigma2 (...))`: the gradient of `loglik`."""
-    return _for_each_model(_score, coef, sigma2, X, y)
+    return _at(_score, coef, sigma2, read_problem(X, y, weights, offset, nan_policy, axis))
 
 
-def information(coef: ArrayLike, sigma2: ArrayLike, X: ArrayLike, y: ArrayLike) -> Array:
+def information(
+    coef: ArrayLike,
+    sigma2: ArrayLike,
+    X: ArrayLike,
+    y: ArrayLike,
+    *,
+    weights: ArrayLike | None = None,
+    offset: ArrayLike | None = None,
+    nan_policy: NanPolicy = "propagate",
+    axis: int = -1,
+) -> Array:
     """`(..., p + 1, p + 1)`: the negative Hessian of `loglik`, with σ² last."""
-    return _for_each_model(_information, coef, sigma2, X, y)
+    return _at(_information, coef, sigma2, read_problem(X, y, weights, offset, nan_policy, axis))
 
 
-def _score(coef: jax.Array, sigma2: jax.Array, X: jax.Array, y: jax.Array) -> Any:
-    return jax.grad(gaussian_loglik, (0, 1))(coef, sigma2, X, y)
-
-
-def _information(coef: jax.Array, sigma2: jax.Array, X: jax.Array, y: jax.Array) -> jax.Array:
-    hessian = jax.hessian(lambda both: gaussian_loglik(both[:-1], both[-1], X, y))
-    return -hessian(jnp.append(coef, sigma2))
+def gaussian_loglik(coef: Array, sigma2: Array, X: Array, y: Array, weights: Array) -> Array:
+    """The log-likelihood of each model, with or without a model axis."""
+    standardized = (y - ops.einsum("...np,...p->...n", X, coef)) / xp.sqrt(sigma2)[..., None]
+    normalizer = (weights > 0).sum(-1) * (math.log(2 * math.pi) + xp.log(sigma2))
+    log_weight = xp.log(positive(weights)).sum(-1)
+    return (log_weight - normalizer - xp.sum(weights * standardized**2, -1)) / 2
 
 
 def per_model(function: Callable, *tile: Any) -> Any:
@@ -62,31 +88,38 @@ def per_model(function: Callable, *tile: Any) -> Any:
     return jax.vmap(function, axes)(*(a if len(a) == size else a[0] for a in tile))
 
 
-def _guarded(*tile: jax.Array, function: Callable) -> Any:
-    def one(coef: jax.Array, sigma2: jax.Array, X: jax.Array, y: jax.Array) -> Any:
-        defined = sigma2 > 0
-        for values in (coef, sigma2, X, y):
-            defined &= jnp.isfinite(values).all()
-        results = function(finite(coef), positive(finite(sigma2)), finite(X), finite(y))
-        return jax.tree.map(lambda result: only(defined, result), results)
+@needs_autodiff
+def _score(*tile: Array) -> Any:
+    return per_model(jax.grad(gaussian_loglik, (0, 1)), *tile)
+
+
+@needs_autodiff
+def _information(*tile: Array) -> Array:
+    def one(coef: Array, sigma2: Array, *rows: Array) -> Array:
+        hessian = jax.hessian(lambda both: gaussian_loglik(both[:-1], both[-1], *rows))
+        return -hessian(xp.append(coef, sigma2))
 
     return per_model(one, *tile)
 
 
-def _for_each_model(statistic: Callable, coef: Any, sigma2: Any, X: Any, y: Any) -> Any:
-    coef, sigma2, X, y = as_arrays(coef=coef, sigma2=sigma2, X=X, y=y)
-    n, p = design(X)
-    if coef.shape[-1:] != (p,):
-        raise ValueError(f"coef must have shape (..., {p}) to match X, but got {coef.shape}.")
-    dtype = working_dtype(
-        coef, X, y, sigma2 if sigma2.ndim or isinstance(sigma2, jax.Array) else None
+def _guarded(coef: Array, sigma2: Array, *rows: Any, function: Callable, omit: bool) -> Any:
+    block = read_block(*rows, omit=omit)
+    non_finite, invalid = row_failures(block)
+    defined = ~(non_finite | invalid).any(-1) & (block.row_weights != 0).any(-1)
+    defined = defined & xp.isfinite(coef).all(-1) & (sigma2 > 0) & xp.isfinite(sigma2)
+    weights = xp.where(invalid, 0, block.row_weights)
+    results = function(
+        finite(coef), positive(finite(sigma2)), finite(block.X), finite(block.y), weights
     )
-    operands = {
-        "coef": data(coef, 1, dtype),
-        "sigma2": data(sigma2, 0, dtype),
-        "X": data(X, 2, dtype),
-        "y": data(response(y, n, -1), 1, dtype),
-    }
-    broadcast_batches(**{name: operand.batch for name, operand in operands.items()})
-    scratch = 8 * n * (p if statistic is _information else 1)
-    return execute(_guarded, *operands.values(), scratch=scratch, function=statistic)
+    return jax.tree.map(lambda result: only(trailing(defined, result.ndim), result), results)
+
+
+def _at(function: Callable, coef: ArrayLike, sigma2: ArrayLike, problem: Problem) -> Any:
+    (beta, variance), p = as_arrays(coef=coef, sigma2=sigma2), problem.shape[1]
+    if np.shape(beta)[-1:] != (p,) or variance is None:
+        raise ValueError(f"coef must have shape (..., {p}) to match X, but got {np.shape(beta)}.")
+    dtype = precision_of(beta, variance, problem.X.value, problem.y.value)
+    point = data(beta, 1, dtype), data(variance, 0, dtype)
+    broadcast_batches(coef=point[0].batch, sigma2=point[1].batch, rows=problem.batch)
+    rows = problem.in_precision(dtype).rows
+    return execute(_guarded, *point, *rows, function=function, omit=problem.omit)

@@ -4,7 +4,8 @@ The iteration runs in coordinates that make the design orthonormal. They come fr
 take bad scaling and rank deficiency out of the optimiser's way.
 """
 
-from typing import Any, NamedTuple
+import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,33 +15,36 @@ from hatrix._execution import (
     Array,
     ArrayLike,
     Operand,
+    Result,
     as_arrays,
     broadcast_batches,
     count,
     data,
     evaluate,
     import_extra,
+    needs_autodiff,
+    rounded,
     run,
 )
-from hatrix._fitting.fit import Fit
 from hatrix._fitting.likelihood import gaussian_loglik, per_model
-from hatrix._fitting.projection import orthonormal_basis
+from hatrix._inference import summaries
 from hatrix._inference.estimate import Estimate
-from hatrix._inference.numerics import only, positive
+from hatrix._inference.numerics import only, positive, root
 from hatrix._kernel import (
+    EPSILON,
     Solution,
-    epsilon,
     finite,
-    is_double,
     length,
+    orthonormal_basis,
     rank_tolerance,
+    read_block,
     row_products,
 )
-from hatrix._layouts import solve
-from hatrix._layouts.problem import read_problem
+from hatrix._layouts import NanPolicy, Problem, read_problem, solve
+from hatrix._layouts.dense import solve_batch
 
 
-class MLE(NamedTuple):
+class MLE(Result):
     """The result of `mle`."""
 
     coef: Array
@@ -52,14 +56,20 @@ class MLE(NamedTuple):
     """`(...)`: whether the score vanished. It cannot for a perfect fit, which has no maximum."""
     steps: Array
 
+    _batched_like = "steps", 0
+
 
 def mle(
     X: ArrayLike,
     y: ArrayLike,
-    init: ArrayLike = None,
+    init: ArrayLike | tuple[ArrayLike, ArrayLike] | None = None,
     optimizer: Any = None,
     *,
     max_steps: int = 1000,
+    weights: ArrayLike | None = None,
+    offset: ArrayLike | None = None,
+    nan_policy: NanPolicy = "propagate",
+    axis: int = -1,
 ) -> MLE:
     """Maximise `loglik` over β and σ² for every model, without using the closed form.
 
@@ -71,69 +81,78 @@ def mle(
         optimizer: Any optax optimiser. By default each step is a damped Newton step.
         max_steps: A model that has not converged by then is returned as it stands.
 
-    The results are differentiable, as the maximum is.
+    The other arguments are those of `ols`. The results are differentiable, as the maximum is.
     """
     if optimizer is not None and not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         raise TypeError(f"optimizer must be like optax.lbfgs(), but got {optimizer!r}.")
-    problem = read_problem(X, y)
+    problem = read_problem(X, y, weights, offset, nan_policy, axis)
     p, dtype = problem.shape[1], problem.X.dtype
     paired = isinstance(init, tuple) and len(init) == 2 and jnp.ndim(as_arrays(init=init[0])[0]) > 0
     coef, sigma2 = as_arrays(init=init[0] if paired else init, sigma2=init[1] if paired else None)
     if coef is not None and coef.shape[-1:] != (p,):
         raise ValueError(f"init must have shape (..., {p}) to match X, but got {coef.shape}.")
     start = data(coef, 1, dtype), data(sigma2, 0, dtype)
-    broadcast_batches(
-        X=problem.X.batch, y=problem.y.batch, init=start[0].batch, sigma2=start[1].batch
-    )
+    broadcast_batches(rows=problem.batch, init=start[0].batch, sigma2=start[1].batch)
     options = {"optimizer": optimizer, "max_steps": count("max_steps", max_steps, minimum=0)}
-    return evaluate(_maximize, _tangent, problem.X, problem.y, *start, **options)
+    found = evaluate(_maximize, _tangent, *problem.rows, *start, omit=problem.omit, **options)
+    return jax.tree.map(lambda leaf: rounded(leaf, dtype), found)
 
 
-def _maximize(X: Operand, y: Operand, *start: Operand, **options: Any) -> MLE:
-    n, p = X.value.shape[-2:]
-    return run(_tile, Operand(solve(X), X.ndim), X, y, *start, scratch=16 * n * p, **options)
+def _maximize(*operands: Operand, omit: bool, **options: Any) -> MLE:
+    n, p = operands[0].value.shape[-2:]
+    solution = solve_batch(*operands[:4], omit=omit)  # of which only the design's part is used
+    design = Operand(solution, solution.status.ndim)
+    return run(_tile, design, *operands, scratch=2 * n * p, omit=omit, **options)
 
 
-def _tile(design: Solution, X: Any, y: Any, coef: Any, sigma2: Any, **options: Any) -> MLE:
-    coef = jnp.zeros_like(X[:1, 0]) if coef is None else coef
-    left, n = y - row_products(X, coef), X.shape[1]
+@needs_autodiff
+def _tile(design: Solution, *tile: Any, omit: bool, **options: Any) -> MLE:
+    block, (coef, sigma2) = read_block(*tile[:4], omit=omit), tile[4:]
+    coef = jnp.zeros_like(block.X[:1, 0]) if coef is None else coef
+    roots, n = root(finite(block.row_weights)), positive(design.nobs)
+    left = roots * block.kept(block.y - row_products(block.X, coef))
     valid = ~design.failed & jnp.isfinite(left).all(-1)
     left = jnp.where(valid[:, None], left, 0)
     scale = positive(length(left))
-    variance = jnp.full_like(scale, 1 / n) if sigma2 is None else sigma2 / scale / scale
+    variance = jnp.ones_like(scale) / n if sigma2 is None else sigma2 / scale / scale
     valid &= variance > 0
 
-    def climb(Q: jax.Array, target: jax.Array, variance: jax.Array) -> tuple[jax.Array, ...]:
-        return _climb(Q, target, jnp.log(positive(finite(variance))), **options)
-
-    Q = orthonormal_basis(design, X)
+    Q, start = (
+        roots[..., None] * orthonormal_basis(block, design),
+        jnp.log(positive(finite(variance))),
+    )
     effects, log_variance, value, converged, steps = per_model(
-        climb, Q, left / scale[:, None], variance
+        functools.partial(_climb, **options), Q, left / scale[:, None], 1.0 * (roots > 0), start
     )
     return MLE(
         only(valid[:, None], coef + row_products(design.live_inverse, effects) * scale[:, None]),
         only(valid, jnp.exp(log_variance) * scale * scale),
-        only(valid, value - n * jnp.log(scale)),
+        only(valid, value - n * jnp.log(scale) + design.log_weight / 2),
         converged & valid,
         steps,
     )
 
 
 def _climb(
-    Q: jax.Array, y: jax.Array, log_variance: jax.Array, optimizer: Any, max_steps: int
+    Q: jax.Array,
+    y: jax.Array,
+    used: jax.Array,
+    log_variance: jax.Array,
+    optimizer: Any,
+    max_steps: int,
 ) -> tuple[jax.Array, ...]:
     """Maximise for one model, over its effects and log σ². The response has length 1."""
-    n, eps = len(y), epsilon(y.dtype)
+    n = positive(used.sum())
 
     def loss(point: jax.Array) -> jax.Array:
-        return -gaussian_loglik(point[:-1], jnp.exp(point[-1]), Q, y) / n
+        return -gaussian_loglik(point[:-1], jnp.exp(point[-1]), Q, y, used) / n
 
     def verdict(point: jax.Array, gradient: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Whether the score is 0 in standard errors, and whether σ has fallen to rounding."""
         sigma = jnp.exp(point[-1] / 2)
-        tolerance = (1e-9 if is_double(y.dtype) else 1e-5) + 8 * eps / sigma
+        tolerance = 1e-9 + 8 * EPSILON / sigma
         score = jnp.append(gradient[:-1] * sigma * n, gradient[-1])
-        unbounded = sigma * n**0.5 < rank_tolerance(y.dtype)
+        unbounded = sigma * n**0.5 < rank_tolerance()
         return jnp.all(jnp.abs(score) < tolerance) & ~unbounded, unbounded
 
     if optimizer is not None:
@@ -171,18 +190,20 @@ def _newton_step(gradient: jax.Array, hessian: jax.Array) -> jax.Array:
     curvature = jnp.diagonal(hessian)
     change = -gradient / positive(curvature)
     ratio = 2 * curvature[-1]
-    return change.at[-1].set(jnp.log(jnp.maximum(ratio, epsilon(ratio.dtype) ** 2)))
+    return change.at[-1].set(jnp.log(jnp.maximum(ratio, EPSILON**2)))
 
 
-def _tangent(operands: Any, tangents: Any, result: MLE, **_: Any) -> MLE:
+def _tangent(operands: Any, tangents: Any, result: MLE, *, omit: bool, **_: Any) -> MLE:
     """The maximum moves as the least-squares solution does, wherever the iteration started."""
-    X, y = operands[:2]
+    rows = operands[:4]
+    moving = [i for i, tangent in enumerate(tangents[:4]) if tangent.value is not None]
 
-    def maximum(design: jax.Array, observed: jax.Array) -> tuple[jax.Array, ...]:
-        fit = Fit(Estimate(solve(data(design, 2, X.dtype), data(observed, 1, y.dtype))))
-        return fit.coef, fit.rss / design.shape[-2], fit.loglik
+    def maximum(*values: jax.Array) -> tuple[jax.Array, ...]:
+        moved = dict(zip(moving, values, strict=True))
+        X, y, weights, offset = (a.holding(moved.get(i, a.value)) for i, a in enumerate(rows))
+        estimate = Estimate(solve(Problem(X, y, weights, offset, omit)).value)
+        variance = estimate.rss / positive(estimate.solution.nobs)
+        return estimate.value(None), variance, summaries.loglik(estimate)
 
-    pairs = zip(operands[:2], tangents, strict=False)
-    changes = [jnp.zeros_like(a.value) if t.value is None else t.value for a, t in pairs]
-    coef, sigma2, value = jax.jvp(maximum, [X.value, y.value], changes)[1]
-    return MLE(coef, sigma2, value, None, None)
+    point, changes = ([each[i].value for i in moving] for each in (rows, tangents))
+    return MLE(*jax.jvp(maximum, point, changes)[1], None, None)  # type: ignore[call-arg,arg-type]

@@ -21,12 +21,11 @@ from hatrix._execution import (
     as_arrays,
     concrete,
     data,
-    einsum,
     execute,
     namespace,
+    precision_of,
     progress_bar,
     require_memory,
-    working_dtype,
 )
 from hatrix._inference.linear import Contrast, t_tests
 from hatrix._inference.numerics import only, positive, root
@@ -79,7 +78,7 @@ def ols_scan(
             f"candidates must have shape (m, {n}), a row for each candidate, but got "
             f"{np.shape(G)}. Transpose a matrix of columns."
         )
-    y, dtype = response(y, n, axis), working_dtype(y, X, G if G.dtype.kind == "f" else None)
+    y, dtype = response(y, n, axis), precision_of(y, X, G if G.dtype.kind == "f" else None)
     shape, k = (*y.shape[:-1], len(G)), math.prod(y.shape[:-1])
     shared, responses = data(X, 2, dtype), data(y.reshape(k, n), 1, dtype)
     prepared = Operand(execute(_prepare, Operand(solve(shared, responses), 1), shared, responses))

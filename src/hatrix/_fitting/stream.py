@@ -9,15 +9,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hatrix._execution import Operand, is_traced, namespace, progress_bar, run
-from hatrix._fitting.fit import Fit
-from hatrix._fitting.ols import is_min_norm, ols
+from hatrix._execution import Operand, is_traced, namespace, prepare, progress_bar
+from hatrix._fitting.fit import Fit, Ginv, is_min_norm
+from hatrix._fitting.ols import ols
+from hatrix._inference.batch import operand_of
 from hatrix._inference.estimate import Estimate
 from hatrix._kernel import Digest, solve_digest
-from hatrix._layouts import DigestTree, RowBuffer
-from hatrix._layouts.problem import Problem, read_problem
+from hatrix._layouts import DigestTree, NanPolicy, Problem, RowBuffer, read_problem
 
-_FORM = "Each chunk must be (X, y) or (X, y, weights)"
+_FORM = "Each chunk must be (X, y), (X, y, weights) or (X, y, weights, offset)"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -25,52 +25,63 @@ class PartialFit:
     """Rows that have been read, in O(p²) memory. It pickles, and merges in any order."""
 
     _digest: Digest = dataclasses.field(repr=False)
+    _dtype: np.dtype
 
     def merge(self, other: "PartialFit") -> "PartialFit":
         """The rows of both."""
         return partial_fit([self, other])
 
-    def fit(self, *, ginv: str = "drop") -> Fit:
+    def fit(self, *, ginv: Ginv = "drop") -> Fit:
         """The fit of the rows so far."""
         is_min_norm(ginv)
-        digest = Operand(self._digest, self._digest.nobs.ndim)
-        return Fit(Estimate(run(solve_digest, digest)), ginv)
+        digest = Operand(self._digest, self._digest.nobs.ndim, self._dtype)
+        return Fit(Estimate(prepare(solve_digest, digest).value), self._dtype, ginv)
 
 
 def ols_stream(
-    chunks: Iterable[Any], *, nan_policy: str = "propagate", axis: int = -1, ginv: str = "drop"
+    chunks: Iterable[Any],
+    *,
+    nan_policy: NanPolicy = "propagate",
+    axis: int = -1,
+    ginv: Ginv = "drop",
 ) -> Fit:
     """The `Fit` of all rows of an iterable, read once and in constant memory.
 
-    Each chunk is `(X, y)` or `(X, y, weights)` as for `ols`, with any number of rows, or a
-    `PartialFit`. Under a JAX transformation, the chunks are joined and fitted by `ols`.
+    Each chunk is `(X, y)`, `(X, y, weights)` or `(X, y, weights, offset)` as for `ols`, with any
+    number of rows, or a `PartialFit`. Under a JAX transformation, the chunks are joined and fitted
+    by `ols`.
     """
     is_min_norm(ginv)
     first, chunks = _peek(chunks)
     arrays = [] if isinstance(first, PartialFit) else list(first)
     if is_traced(arrays):
         problems = [_read(chunk, i, nan_policy, axis) for i, chunk in enumerate(chunks)]
-        X, y, weights = zip(
-            *((a.X.value, a.y.value, a.weights.value) for a in problems), strict=True
-        )
+        X, y, weights, offsets = zip(*([r.value for r in a.rows] for a in problems), strict=True)
+        known = [
+            jnp.zeros_like(b) if o is None else jnp.broadcast_to(o, b.shape)
+            for b, o in zip(y, offsets, strict=True)
+        ]
         filled = [
             jnp.ones(b.shape[-1], bool) if w is None else w for b, w in zip(y, weights, strict=True)
         ]
         rows = jnp.concatenate(X, -2), jnp.concatenate(y, -1)
-        return ols(*rows, weights=jnp.concatenate(filled, -1), nan_policy=nan_policy, ginv=ginv)
+        weights, offset = jnp.concatenate(filled, -1), jnp.concatenate(known, -1)
+        return ols(*rows, weights=weights, offset=offset, nan_policy=nan_policy, ginv=ginv)
     fit = partial_fit(chunks, nan_policy=nan_policy, axis=axis).fit(ginv=ginv)
-    return jax.tree.map(namespace(arrays).asarray, fit)
+    if namespace(arrays) is np:
+        return fit
+    return dataclasses.replace(fit, _estimate=operand_of(fit).on_device().value)
 
 
 def partial_fit(
-    chunks: Iterable[Any], *, nan_policy: str = "propagate", axis: int = -1
+    chunks: Iterable[Any], *, nan_policy: NanPolicy = "propagate", axis: int = -1
 ) -> PartialFit:
     """Read part of a stream, to merge with other parts later. The arguments are `ols_stream`'s."""
     first, chunks = _peek(chunks)
     form = _form(first if isinstance(first, PartialFit) else _read(first, 0, nan_policy, axis))
     batch, p, dtype = form
     tree = DigestTree(batch)
-    buffer = RowBuffer(tree, p, dtype, nan_policy == "omit")
+    buffer = RowBuffer(tree, p, nan_policy == "omit")
     with progress_bar(None, "rows") as advance:
         for i, chunk in enumerate(chunks):
             part = chunk if isinstance(chunk, PartialFit) else _read(chunk, i, nan_policy, axis)
@@ -82,11 +93,11 @@ def partial_fit(
             if isinstance(part, PartialFit):
                 tree.add(jax.tree.map(lambda a: np.expand_dims(a, len(batch)), part._digest))
             else:
-                buffer.add(*(a.map(np.asarray).value for a in part.rows[:3]))
+                buffer.add(*(a.map(np.asarray).value for a in part.rows))
                 advance(part.shape[0])
     if buffer.filled or not tree.levels:
         buffer.flush()
-    return PartialFit(tree.result())
+    return PartialFit(tree.result(), dtype)
 
 
 def _peek(chunks: Iterable[Any]) -> tuple[Any, Iterator[Any]]:
@@ -101,13 +112,11 @@ def _peek(chunks: Iterable[Any]) -> tuple[Any, Iterator[Any]]:
     return first, itertools.chain([first], rest)
 
 
-def _read(chunk: Any, i: int, nan_policy: str, axis: int) -> Problem:
-    if not isinstance(chunk, tuple | list) or len(chunk) not in (2, 3):
+def _read(chunk: Any, i: int, nan_policy: NanPolicy, axis: int) -> Problem:
+    if not isinstance(chunk, tuple | list) or len(chunk) not in (2, 3, 4):
         raise TypeError(f"{_FORM}, but chunk {i} is not.")
     try:
-        return read_problem(
-            chunk[0], chunk[1], chunk[2] if chunk[2:] else None, None, nan_policy, axis
-        )
+        return read_problem(*chunk, nan_policy=nan_policy, axis=axis)  # type: ignore[misc]
     except (TypeError, ValueError) as error:
         raise type(error)(f"Chunk {i}: {error}") from error
 
@@ -117,4 +126,4 @@ def _form(part: PartialFit | Problem) -> tuple[tuple[int, ...], int, np.dtype]:
     if isinstance(part, Problem):
         return part.batch, part.shape[1], part.X.dtype
     *batch, q = part._digest.origin.shape
-    return tuple(batch), q - 1, part._digest.origin.dtype
+    return tuple(batch), q - 1, part._dtype

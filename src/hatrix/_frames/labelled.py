@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from hatrix._execution import import_extra, working_dtype
+from hatrix._execution import import_extra, precision_of
 from hatrix._fitting.ols import ols
 from hatrix._frames.matching import require_order
 from hatrix._frames.table import as_numbers, as_series
@@ -69,7 +69,7 @@ def ols_xarray(
         raise ValueError(f"X and weights must have the dimension {dim!r}.")
     arrays = [a if a.chunks is None else a.chunk(_whole(a, dim)) for a in arrays]
     options = {"nan_policy": nan_policy, "ginv": ginv, "cov": cov, "lags": lags}
-    dtype = working_dtype(*(np.empty(0, a.dtype) for a in arrays))
+    dtype = precision_of(*(np.empty(0, a.dtype) for a in arrays))
     _fit_block(np.empty((0, 1, 1)), np.empty((0, 1)), **options)  # bad options raise now, not later
     results = xr.apply_ufunc(
         _fit_block,

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from hatrix._execution import ArrayLike
-from hatrix._fitting.ols import check_covariance
 from hatrix._frames.design import Design
 from hatrix._frames.expressions import Categories
 from hatrix._frames.fitted import Fitted
@@ -17,6 +16,7 @@ from hatrix._frames.responses import from_formula, from_matrix
 from hatrix._frames.sample import Sample, as_names, read_numbers, read_offset
 from hatrix._frames.table import Frame, Table
 from hatrix._frames.text import column_of_labels, read_labels, require_factor
+from hatrix._inference.robust import read_covariance
 
 
 def lm(
@@ -60,7 +60,7 @@ def lm(
         0  Intercept    1.0952  0.2401
         1          x    1.0286  0.0172
     """
-    lags, table, by = check_covariance(cov, clusters, lags), Table(data), as_names(by, "by")
+    lags, table, by = read_covariance(cov, clusters, lags).lags, Table(data), as_names(by, "by")
     reserved = [*by, *(name for name in (weights, offset, clusters) if isinstance(name, str))]
     reserved = [column_of_labels(table, name) for name in reserved]
     parsed = parse(formula, table.names, reserved, context or {})

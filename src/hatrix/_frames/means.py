@@ -172,4 +172,4 @@ def _elementwise(function: Any, x: np.ndarray, k: int, df: np.ndarray) -> np.nda
     operands = (
         data(np.asarray(a), 0, np.dtype(float)) for a in (pad(x, size, 0.5), k, pad(df, size, 1))
     )
-    return execute(function, *operands, scratch=256)[: len(x)]
+    return execute(function, *operands)[: len(x)]

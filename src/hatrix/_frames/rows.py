@@ -113,7 +113,7 @@ def diagnostics(fitted: Fitted, dfbetas: bool = False) -> Columns:
     used = sample.used.reshape(mean.shape)
     shown = used | (False if sample.weights is None else sample.weights == 0)
     mean = np.where(shown & ~np.isnan(sample.y) & (codes is None or codes >= 0), mean, np.nan)
-    *measures, (_, each) = sample.influence(fitted.X)._asdict().items()
+    *measures, (_, each) = vars(sample.influence(fitted.X)).items()
     values = {"fitted": mean, "residual": sample.y - mean} | {k: a[..., :n] for k, a in measures}
     if dfbetas:
         values |= {

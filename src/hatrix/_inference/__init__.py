@@ -1,1 +1,5 @@
-"""Analyses that build on fits: ANOVA, model comparison, diagnostics and many tests at once."""
+"""An `Estimate`, and the statistics that follow from one.
+
+A statistic is a function of one tile: each array has one leading model axis, of length 1 where the
+models share it.
+"""

@@ -1,30 +1,28 @@
 """Analysis of variance and covariance, from a fit alone."""
 
-import dataclasses
-from collections.abc import Hashable, Mapping
-from typing import Any
-
-import jax
-import jax.numpy as jnp
-
-from hatrix._distributions import f_log_pvalue, f_pvalue
-from hatrix._execution import Array, einsum
-from hatrix._fitting.fit import Fit, apply, require_fit
+from hatrix._execution import Array, Result, static, xp
 from hatrix._inference import summaries
+from hatrix._inference.batch import Estimates, apply, require_fit
 from hatrix._inference.estimate import Estimate
-from hatrix._inference.hypotheses import dimension, f_statistic
+from hatrix._inference.hypotheses import Hypothesis, f_tests
 from hatrix._inference.numerics import only, positive
 from hatrix._inference.tables import describe_terms
-from hatrix._inference.terms import TermTest, plan_tests, read_terms, term_bases
-from hatrix._kernel import Solution, error_tolerance, length, row_products, triangular_factor
+from hatrix._inference.terms import (
+    AnovaType,
+    Terms,
+    TermTest,
+    effects_along,
+    plan_tests,
+    read_terms,
+    term_bases,
+)
+from hatrix._kernel import length
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Anova:
+class Anova(Result):
     """An ANOVA table for each model. Arrays are `(..., terms)` unless they say otherwise."""
 
-    terms: tuple = dataclasses.field(metadata={"static": True})
+    terms: tuple = static()
     df: Array
     """The rank that the term adds. With 0 there is no test."""
     sum_sq: Array
@@ -39,12 +37,16 @@ class Anova:
     """`(...)`."""
     rss: Array
     """`(...)`."""
+    df_den: Array
+    """The denominator df of each test: `df_resid` for a classical fit."""
+
+    _batched_like = "pvalue", 1
 
     def __repr__(self) -> str:
         return describe_terms(self, ("df", "sum_sq", "fvalue", "pvalue", "partial_eta2"))
 
 
-def anova(fit: Fit, terms: Mapping[Hashable, Any], type: int = 2) -> Anova:
+def anova(fit: Estimates, terms: Terms, type: AnovaType = 2) -> Anova:
     """An F test of each term, with degrees of freedom from each model's own ranks.
 
     Args:
@@ -63,47 +65,24 @@ def anova(fit: Fit, terms: Mapping[Hashable, Any], type: int = 2) -> Anova:
     p = require_fit(fit).num_columns
     columns = read_terms(terms, p)
     plan = plan_tests(columns, p, type)
-    return Anova(tuple(columns), *apply(fit, _table, scratch=_scratch(fit, plan), plan=plan))
+    return Anova(tuple(columns), *apply(fit, _table, plan=plan))
 
 
-def _scratch(fit: Fit, plan: tuple[TermTest, ...]) -> int:
-    own_designs = fit._state.solution.inverse.size > fit.num_columns**2
-    return 16 * len(plan) * fit.num_columns * (fit.num_columns if own_designs else 1)
-
-
-def effects_along(solution: Solution, bases: jax.Array) -> jax.Array:
-    """`(b, terms, width)`: the response's coordinates in each term's basis, over `scale`.
-
-    The stored effects leave out the mean, which may dwarf them. It is added back only for a term
-    whose base does not span the constant.
-    """
-    whole = row_products(
-        triangular_factor(solution), solution.finite_coef / solution.scale[:, None]
-    )
-    about = einsum("btkp,bp->btk", bases, solution.effects)
-    mean = einsum("btkp,bp->btk", bases, whole - solution.effects)
-    noise = 16 * error_tolerance(whole.dtype) * length(whole)[:, None]
-    return about + jnp.where(
-        (length(mean) > noise)[..., None] & solution.centered[:, None, None], mean, 0
-    )
-
-
-def _table(state: Estimate, *, plan: tuple[TermTest, ...]) -> tuple[jax.Array, ...]:
-    solution = state.solution
-    bases, ambiguous = term_bases(solution, plan)
-    along, good = effects_along(solution, bases), ~solution.failed[:, None]
-    F = jax.vmap(f_statistic, (None, 1, 1), 1)(state, bases, along)
-    df, df_resid = jnp.where(good, dimension(bases), 0), state.df[:, None]
-    squares, scale = jnp.sum(along * along, -1), solution.scale[:, None]
-    both = squares + solution.rss[:, None]
+def _table(estimate: Estimate, *, plan: tuple[TermTest, ...]) -> tuple[Array, ...]:
+    bases, ambiguous = term_bases(estimate.solution, plan)
+    along, good = effects_along(estimate, bases), ~estimate.solution.failed[:, None]
+    test = f_tests(estimate, Hypothesis(bases, along))
+    df, residual = xp.where(good, test.df, 0), estimate.residual_length[:, None]
+    ratio = (length(along) / positive(residual)) ** 2
     return (
         df,
-        only(good & ~ambiguous, squares * scale * scale),
-        F,
-        f_pvalue(F, df, df_resid),
-        f_log_pvalue(F, df, df_resid),
-        only((df > 0) & (both > 0) & (solution.rss[:, None] > 0), squares / positive(both)),
+        only(good & ~ambiguous, xp.sum(along * along, -1)),
+        test.fvalue,
+        test.pvalue,
+        test.log_pvalue,
+        only((df > 0) & (residual > 0), ratio / (1 + ratio)),
         ambiguous & good,
-        state.df,
-        summaries.rss(state),
+        summaries.df_resid(estimate),
+        summaries.rss(estimate),
+        test.df_den,
     )

@@ -35,11 +35,13 @@ def describe(fit: Any) -> str:
     names = [f"x{j}" for j in range(fit.num_columns)]
     if not fit.shape:
         marks = np.where(fit.aliased, "aliased", np.where(fit.estimable, "", "not estimable"))
-        columns = (np.asarray(a) for a in (fit.coef, fit.stderr, fit.tvalue, fit.pvalue))
-        rows = list(zip(names, *columns, marks, strict=True))
+        columns = {"coef": fit.coef, "stderr": fit.stderr, "t": fit.tvalue, "p": fit.pvalue}
+        if np.any(fit.df[~np.isnan(fit.df)] != fit.df_resid):
+            columns["df"] = fit.df
+        rows = list(zip(names, *map(np.asarray, columns.values()), marks, strict=True))
         return (
             f"Fit of one model ({fit.cov_type} covariance): {status_in_words(fit.status)}\n"
-            + text_table(["", "coef", "stderr", "t", "p", ""], rows)
+            + text_table(["", *columns, ""], rows)
             + f"\n{fit.nobs} rows, rank {fit.rank}, σ {fit.sigma2**0.5:.4g} on {fit.df_resid} df, "
             f"R² {fit.r2:.4g}"
         )

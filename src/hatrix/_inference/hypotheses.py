@@ -1,78 +1,92 @@
-"""F tests. A linear hypothesis says that the effects have mean 0 on some subspace."""
+"""A linear hypothesis says that the effects have mean 0 on some subspace.
+
+F tests, ANOVA, permutation tests and power all start from this one form.
+"""
 
 from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
-from jax import lax
+import numpy as np
 
-from hatrix._distributions import f_log_pvalue, f_pvalue
-from hatrix._execution import Array, einsum
+from hatrix._distributions import f_log_pvalue
+from hatrix._execution import Array, Operand, Result, ops, xp
 from hatrix._inference.estimate import Estimate
-from hatrix._inference.linear import is_estimable, is_visible, loadings
-from hatrix._inference.numerics import only, positive
-from hatrix._kernel import (
-    Solution,
-    epsilon,
-    finite,
-    orthonormalize,
-    over_triangle,
-    row_products,
-    whitener,
-)
+from hatrix._inference.linear import estimable
+from hatrix._inference.numerics import from_log, only, positive
+from hatrix._kernel import Solution, finite, orthonormalize, over_triangle, rank_tolerance
+from hatrix._layouts import Problem, solve
 
 
-class FTest(NamedTuple):
-    """An F test on `df` and the fit's `df_resid` degrees of freedom. Each field is `(...)`."""
+class FTest(Result):
+    """An F test on `df` and `df_den` degrees of freedom. Each field is `(...)`."""
 
     fvalue: Array
     df: Array
     pvalue: Array
     log_pvalue: Array
+    df_den: Array
+    """The fit's `df_resid` for a classical fit, and otherwise the test's own."""
 
 
-def dimension(basis: jax.Array) -> jax.Array:
+class Hypothesis(NamedTuple):
+    """t hypotheses about each model."""
+
+    basis: Array
+    """`(b, t, k, p)`: orthonormal or zero rows that span the subspace."""
+    along: Array
+    """`(b, t, k)`: the effects along them, less what the hypothesis says they are."""
+    testable: Array | bool = True
+    """`(b, t)`."""
+
+    @property
+    def df(self) -> Array:
+        return dimension(self.basis)
+
+
+def dimension(basis: Array) -> Array:
     """The number of rows that are not 0."""
-    return jnp.sum(jnp.any(basis != 0, -1), -1, dtype=jnp.int32)
+    return xp.sum(xp.any(basis != 0, -1), -1, dtype=np.int32)
 
 
-def f_statistic(state: Estimate, basis: jax.Array, along: jax.Array) -> jax.Array:
-    """F for a subspace with orthonormal or zero rows `basis (b, k, p)`, and the effects `along` it.
-
-    With a robust covariance this is the Wald statistic over its degrees of freedom.
-    """
-    df = dimension(basis)
-    defined = (df > 0) & (state.solution.rss > 0) & is_visible(state, basis).all(-1)
-    if state.sandwich is None:
-        return only(defined, jnp.sum(along * along, -1) / positive(df) / positive(state.variance))
-    unit = positive(lax.stop_gradient(state.variance))[:, None]
-    meat = state.sandwich.meat / unit[..., None]
-    identity = jnp.eye(basis.shape[1], dtype=basis.dtype)
-    inner = einsum("bki,bij,blj->bkl", basis, meat, basis)
-    inner += identity * jnp.all(basis == 0, -1)[..., None]
-    # With fewer clusters than restrictions the matrix is singular, and there is no test.
-    whiten, pivots = whitener(inner)
-    floor = epsilon(basis.dtype) ** 0.75 * jnp.trace(meat, axis1=1, axis2=2)[:, None]
-    defined &= jnp.all((pivots > floor) | jnp.all(basis == 0, -1), -1)
-    white = row_products(whiten, along / jnp.sqrt(unit))
-    return only(defined, jnp.sum(white * white, -1) / positive(df))
+def redundancy(L: Operand) -> Operand:
+    """The solution for the design Lᵀ, by which the kernel decides which rows of L are redundant."""
+    return solve(Problem(L.map(lambda rows: rows.swapaxes(-1, -2))))
 
 
-def f_test(state: Estimate, L: jax.Array, value: jax.Array, rows: Solution) -> FTest:
-    """The test of Lβ = value. `rows` is the solution for the design Lᵀ, which finds redundancy."""
-    solution, redundant = state.solution, rows.aliased
-    load = jnp.where(redundant[..., None], 0, loadings(solution, L))
-    basis = orthonormalize(load)[0]
-    # load = lower·basis, so the effects along the basis solve a triangular system.
-    lower = einsum("bki,bli->bkl", load, basis)
-    lower += jnp.eye(L.shape[1], dtype=L.dtype) * jnp.all(basis == 0, -1)[..., None]
-    gap = (row_products(finite(L), solution.finite_coef) - finite(value)) / solution.scale[:, None]
-    along = over_triangle(jnp.where(redundant, 0, gap)[:, None], lower.mT)[:, 0]
-    F = f_statistic(state, basis, along)
+def linear_hypothesis(estimate: Estimate, L: Array, value: Array, rows: Solution) -> Hypothesis:
+    """Lβ = value, given the `redundancy` of its rows."""
+    loadings = xp.where(rows.aliased[..., None], 0, estimate.loadings(L))
+    basis = orthonormalize(loadings)[0]
+    # loadings = lower·basis, so the effects along the basis solve a triangular system.
+    lower = ops.einsum("bki,bli->bkl", loadings, basis)
+    lower = lower + xp.eye(L.shape[1]) * xp.all(basis == 0, -1)[..., None]
+    gap = xp.where(rows.aliased, 0, estimate.value(L) - finite(value))
+    along = over_triangle(gap[:, None], lower.mT)
 
     # A redundant row must ask for the value that the others imply.
     implied = rows.null_vectors * value[..., None]
-    consistent = jnp.abs(implied.sum(1)) <= epsilon(L.dtype) ** 0.5 * jnp.abs(implied).sum(1)
-    testable = is_estimable(solution, L).all(-1) & consistent.all(-1) & ~rows.failed
-    F, df = only(testable, F), jnp.sum(~redundant, -1, dtype=jnp.int32)
-    return FTest(F, df, f_pvalue(F, df, state.df), f_log_pvalue(F, df, state.df))
+    consistent = xp.abs(implied.sum(1)) <= rank_tolerance() ** 0.5 * xp.abs(implied).sum(1)
+    testable = estimable(estimate, L).all(-1) & consistent.all(-1) & ~rows.failed
+    return Hypothesis(basis[:, None], along, testable[:, None])
+
+
+def f_statistic(estimate: Estimate, hypothesis: Hypothesis) -> tuple[Array, Array]:
+    """`(b, t)`: the Wald statistic over its df, and its denominator df."""
+    (solution, covariance), (basis, along, testable) = estimate, hypothesis
+    sigma, has_sigma = covariance.sigma(solution)
+    wald, known = covariance.wald(solution, basis, along / positive(sigma)[:, None, None])
+    df_den, factor = covariance.joint_df(solution, basis)
+    defined = (hypothesis.df > 0) & (has_sigma & (sigma > 0))[:, None] & (df_den > 0)
+    return only(defined & known & testable, factor * wald / positive(hypothesis.df)), df_den
+
+
+def f_tests(estimate: Estimate, hypothesis: Hypothesis) -> FTest:
+    """With fields `(b, t)`."""
+    F, df_den = f_statistic(estimate, hypothesis)
+    log_p = f_log_pvalue(F, ops.alike(hypothesis.df), ops.alike(df_den))
+    return FTest(*xp.broadcast_arrays(F, hypothesis.df, from_log(log_p), log_p, 1.0 * df_den))
+
+
+def f_test(estimate: Estimate, L: Array, value: Array, rows: Solution) -> FTest:
+    test = f_tests(estimate, linear_hypothesis(estimate, L, value, rows))
+    df = xp.sum(~rows.aliased, -1, dtype=np.int32)
+    return FTest(test.fvalue[:, 0], df, test.pvalue[:, 0], test.log_pvalue[:, 0], test.df_den[:, 0])

@@ -1,22 +1,24 @@
 """What each row does to a fit, in O(np) memory."""
 
-from typing import Any, NamedTuple
+import functools
+from typing import Any
 
-import jax
-import jax.numpy as jnp
-
-from hatrix._execution import Array, ArrayLike, einsum
-from hatrix._fitting.groups import by_size, read_groups
-from hatrix._fitting.ols import on_fitted_rows
-from hatrix._inference.estimate import Estimate
+from hatrix._execution import Array, ArrayLike, Result, ops, same_rows, xp
 from hatrix._inference.numerics import only, positive, root
-from hatrix._inference.sandwich import fitted_block, leverages
-from hatrix._kernel import Block, Solution, column_products, length, rank_tolerance, row_products
-from hatrix._layouts import solve_groups
-from hatrix._layouts.problem import Problem, read_problem
+from hatrix._inference.rows import leverages, on_rows
+from hatrix._kernel import (
+    EPSILON,
+    Block,
+    Solution,
+    column_products,
+    fitted_rows,
+    length,
+    row_products,
+)
+from hatrix._layouts import NanPolicy, by_size, read_groups, read_problem, solve, solve_groups
 
 
-class Influence(NamedTuple):
+class Influence(Result):
     """R's diagnostics for each row, `(..., n)`. They are NaN for a row that is not in use."""
 
     leverage: Array
@@ -29,16 +31,18 @@ class Influence(NamedTuple):
     dfbetas: Array
     """`(..., n, p)`: what the row adds to each coefficient, in standard errors."""
 
+    _batched_like = "leverage", 1
+
 
 def influence(
     X: ArrayLike,
     y: ArrayLike,
-    weights: ArrayLike = None,
+    weights: ArrayLike | None = None,
     *,
-    offset: ArrayLike = None,
-    nan_policy: str = "propagate",
+    offset: ArrayLike | None = None,
+    nan_policy: NanPolicy = "propagate",
     axis: int = -1,
-    groups: ArrayLike = None,
+    groups: ArrayLike | None = None,
 ) -> Influence:
     """Leverages, scaled residuals and deletion diagnostics. The arguments are those of `ols`.
 
@@ -46,48 +50,41 @@ def influence(
     """
     problem = read_problem(X, y, weights, offset, nan_policy, axis)
     if groups is None:
-        return on_fitted_rows(_influence, problem)
-    grouping = read_groups(groups, None, problem)
-    solution = solve_groups(*problem.rows, grouping=grouping, omit=problem.omit, min_norm=False)
-
-    def within(solution: Solution, problem: Problem) -> Influence:
-        return on_fitted_rows(_influence, problem, solution)
-
-    return by_size(within, solution, problem, grouping, per_row=True)
+        return on_rows(_influence, solve(problem), problem)
+    same_rows(axis, X=X, y=y, groups=groups)
+    grouping, within = read_groups(groups, None, problem), functools.partial(on_rows, _influence)
+    return by_size(within, solve_groups(problem, grouping), problem, grouping, per_row=True)
 
 
-def _influence(solution: Solution, *rows: Any, omit: bool) -> Influence:
-    block, Q, residuals = fitted_block(solution, *rows, omit=omit)
-    state = Estimate(solution)
+def _influence(solution: Solution, block: Block) -> Influence:
+    Q, residuals = fitted_rows(block, solution)
     leverage, pinned = leverages(block, Q)
     used = (block.ones() > 0) & ~solution.failed[:, None]
-    left, df = jnp.where(pinned, 1, 1 - leverage), state.df[:, None]
-    scaled = root(block.weighted(block.ones())) * residuals / jnp.sqrt(left)
+    left, df = xp.where(pinned, 1, 1 - leverage), solution.df_resid[:, None]
+    scaled = root(block.row_weights) * residuals / xp.sqrt(left)
     defined = used & ~pinned & (solution.rss > 0)[:, None]
-    rstandard = scaled / jnp.sqrt(positive(state.variance))[:, None]
+    rstandard = scaled * xp.sqrt(positive(df))
 
-    deleted = _deleted_rss(block, Q, residuals, left, jnp.where(pinned, 0, scaled * scaled))
-    sigma = jnp.sqrt(positive(deleted) / positive(df - 1))
-    studentized = (
-        defined & (df > 1) & (deleted > rank_tolerance(Q.dtype) ** 2 * solution.rss[:, None])
-    )
+    deleted = _deleted_rss(block, Q, residuals, left, xp.where(pinned, 0, scaled * scaled))
+    sigma = xp.sqrt(positive(deleted) / positive(df - 1))
+    studentized = defined & (df > 1) & (deleted > (16 * EPSILON) ** 2)
     T = solution.live_inverse
-    moves = einsum("bmj,bkj->bmk", Q, T / positive(length(T))[..., None])
+    moves = ops.einsum("bmj,bkj->bmk", Q, T / positive(length(T))[..., None])
     dfbetas = moves * (block.weighted(residuals) / left / sigma)[..., None]
     return Influence(
-        only(used, jnp.where(pinned, 1, leverage)),
+        only(used, xp.where(pinned, 1, leverage)),
         only(defined, rstandard),
         only(studentized, scaled / sigma),
-        only(defined, rstandard**2 * leverage / left / positive(state.rank)[:, None]),
+        only(defined, rstandard**2 * leverage / left / positive(solution.rank)[:, None]),
         only(studentized, scaled / sigma * root(leverage / left)),
         only(studentized[..., None] & ~solution.aliased[:, None], dfbetas),
     )
 
 
-def _deleted_rss(block: Block, Q: Any, residuals: Any, left: Any, share: Any) -> jax.Array:
+def _deleted_rss(block: Block, Q: Any, residuals: Any, left: Any, share: Any) -> Array:
     """RSS without each row. A gross outlier's share would cancel, so its model is refitted."""
-    worst = jnp.arange(share.shape[1])[None] == jnp.argmax(share, -1)[:, None]
-    pull = jnp.where(worst, block.weighted(residuals) / left, 0)
-    others = jnp.where(worst, 0, residuals + row_products(Q, column_products(Q, pull)))
+    worst = xp.arange(share.shape[1])[None] == xp.argmax(share, -1)[:, None]
+    pull = xp.where(worst, block.weighted(residuals) / left, 0)
+    others = xp.where(worst, 0, residuals + row_products(Q, column_products(Q, pull)))
     rss, refitted = (block.weighted(e * e).sum(-1, keepdims=True) for e in (residuals, others))
-    return jnp.where(worst, refitted, rss - share)
+    return xp.where(worst, refitted, rss - share)

@@ -1,35 +1,26 @@
 """Linear functions Lβ: coefficients, contrasts and predictions are all estimated here.
 
-`L (b, k, p)` is None for the coefficients themselves. The estimate of Lβ is LT times the effects,
-which are uncorrelated with variance σ², so everything follows from the `loadings` LT.
+`L (b, k, p)` is None for the coefficients themselves.
 """
 
-from typing import NamedTuple
-
-import jax
-import jax.numpy as jnp
-from jax import lax
+import numpy as np
 
 from hatrix._distributions import t_critical, t_log_pvalue, t_pvalue
-from hatrix._execution import Array, einsum
+from hatrix._execution import Array, Result, ops, xp
 from hatrix._inference.estimate import Estimate
-from hatrix._inference.numerics import only, positive, root
+from hatrix._inference.numerics import from_log, only, positive
 from hatrix._kernel import (
-    Solution,
     column_products,
-    epsilon,
     every,
     finite,
-    is_double,
     length,
     null_basis,
     rank_tolerance,
     row_products,
-    total,
 )
 
 
-class Contrast(NamedTuple):
+class Contrast(Result):
     """t tests of linear functions. Each field is `(..., k)`, and NaN where not `estimable`."""
 
     estimate: Array
@@ -38,169 +29,138 @@ class Contrast(NamedTuple):
     pvalue: Array
     log_pvalue: Array
     estimable: Array
+    df: Array
+    """The degrees of freedom of each test."""
+
+    _batched_like = "pvalue", 1
 
 
-def loadings(solution: Solution, L: jax.Array | None) -> jax.Array:
-    T = solution.live_inverse
-    return T if L is None else einsum("bki,bij->bkj", finite(L), T)
-
-
-def is_estimable(solution: Solution, L: jax.Array | None) -> jax.Array:
+def estimable(estimate: Estimate, L: Array | None = None) -> Array:
     """`(b, k)`: whether each row of L is orthogonal to the null space of X, up to rounding."""
-    solution, L = lax.stop_gradient((solution, L))
-    dtype = solution.inverse.dtype
-    rows = jnp.eye(solution.inverse.shape[-1], dtype=dtype)[None] if L is None else finite(L)
-    shape = jnp.broadcast_shapes(rows.shape[:2], (len(solution.inverse), 1))
+    solution, L = ops.stop_gradient((estimate.solution, L))
+    rows = xp.eye(solution.inverse.shape[-1])[None] if L is None else finite(L)
+    shape = np.broadcast_shapes(rows.shape[:2], (len(solution.inverse), 1))
 
-    def check() -> jax.Array:
+    def check() -> Array:
         null = solution.null_vectors
-        along = jnp.abs(einsum("bki,bij->bkj", rows, null))
+        along = xp.abs(ops.einsum("bki,bij->bkj", rows, null))
         # The rounding in a null vector, as L sees it, and the rounding in L itself.
-        slack = length(loadings(solution, L))[..., None]
-        slack += 8 * einsum("bki,bij->bkj", jnp.abs(rows), jnp.abs(null))
-        return every(along <= 2 * rank_tolerance(dtype) * slack, -1)
+        slack = length(Estimate(solution).loadings(L))[..., None]
+        slack = slack + 8 * ops.einsum("bki,bij->bkj", xp.abs(rows), xp.abs(null))
+        return every(along <= 2 * rank_tolerance() * slack, -1)
 
-    def everything() -> jax.Array:
-        return jnp.broadcast_to(jnp.isfinite(rows[..., 0] * solution.inverse[:, :1, 0] * 0), shape)
+    def everything() -> Array:  # made from the inputs, so that it lies on the devices that they do
+        return xp.broadcast_to(xp.isfinite(rows[..., 0] * solution.inverse[:, :1, 0] * 0), shape)
 
-    estimable = lax.cond(solution.aliased.any(), check, everything)
-    usable = ~solution.failed[:, None]
-    return estimable & (usable if L is None else usable & every(jnp.isfinite(L), -1))
-
-
-def is_visible(state: Estimate, directions: jax.Array) -> jax.Array:
-    """`(b, k)`: whether the covariance knows the variance of these unit `directions (b, k, p)`."""
-    known = (state.df > 0)[:, None]
-    if state.sandwich is None:
-        return known
-    hidden = total(einsum("bki,bij->bkj", directions, state.sandwich.blind) * directions, -1)
-    return known & (hidden <= (1e-12 if is_double(hidden.dtype) else 1e-5))
+    found, usable = ops.cond(solution.aliased.any(), check, everything), ~solution.failed[:, None]
+    return found & (usable if L is None else usable & every(xp.isfinite(L), -1))
 
 
-def standard_errors(state: Estimate, L: jax.Array | None) -> tuple[jax.Array, jax.Array]:
-    """Finite standard errors `(b, k)`, and where they are defined, estimability apart."""
-    solution = state.solution
-    load = loadings(solution, L)
-    size = length(load)
-    if state.sandwich is None:
-        return size * (root(state.variance) * solution.scale)[:, None], (state.df > 0)[:, None]
-    unit, meat = load / positive(size)[..., None], state.sandwich.meat
-    variance = total(einsum("bki,bij->bkj", unit, meat) * unit, -1)
-    # Clusters can cancel a variance exactly, and rounding must not pass for a tiny one.
-    noise = (
-        16
-        * epsilon(meat.dtype)
-        * total(einsum("bki,bij->bkj", abs(unit), abs(meat)) * abs(unit), -1)
-    )
-    variance = jnp.where(
-        variance > noise + 1e-6 * epsilon(meat.dtype) * state.variance[:, None], variance, 0
-    )
-    return size * root(variance) * solution.scale[:, None], is_visible(state, unit)
-
-
-def point_estimates(solution: Solution, L: jax.Array | None) -> jax.Array:
-    return solution.finite_coef if L is None else row_products(finite(L), solution.finite_coef)
-
-
-def reported(solution: Solution, L: jax.Array | None, min_norm: bool) -> jax.Array:
+def reported(estimate: Estimate, L: Array | None, min_norm: bool) -> Array:
     """Like R, "drop" reports each coefficient of the model without its aliased columns."""
     if L is None and not min_norm:
-        return ~solution.aliased & ~solution.failed[:, None]
-    return is_estimable(solution, L)
+        return ~estimate.solution.aliased & ~estimate.solution.failed[:, None]
+    return estimable(estimate, L)
 
 
-def aliased(state: Estimate) -> jax.Array:
-    return state.solution.aliased & ~state.solution.failed[:, None]
+def aliased(estimate: Estimate) -> Array:
+    return estimate.solution.aliased & ~estimate.solution.failed[:, None]
 
 
-def estimable(state: Estimate, L: jax.Array | None = None) -> jax.Array:
-    return is_estimable(state.solution, L)
+def min_norm_coef(estimate: Estimate) -> Array:
+    N, coef = null_basis(estimate.solution), estimate.value(None)
+    shortest = coef - row_products(N, column_products(N, coef))
+    return only(~estimate.solution.failed[:, None], shortest)
 
 
-def min_norm_coef(state: Estimate) -> jax.Array:
-    N, coef = null_basis(state.solution), state.solution.finite_coef
-    return only(~state.solution.failed[:, None], coef - row_products(N, column_products(N, coef)))
-
-
-def gram_inverse(state: Estimate, *, min_norm: bool) -> jax.Array:
-    T = state.solution.live_inverse
+def gram_inverse(estimate: Estimate, *, min_norm: bool) -> Array:
+    T = estimate.loadings(None)
     if min_norm:
-        N = null_basis(state.solution)
-        T = T - einsum("bij,bjk->bik", N, einsum("bij,bik->bjk", N, T))
-    return only(~state.solution.failed[:, None, None], einsum("bik,bjk->bij", T, T))
+        N = null_basis(estimate.solution)
+        T = T - ops.einsum("bij,bjk->bik", N, ops.einsum("bij,bik->bjk", N, T))
+    return only(~estimate.solution.failed[:, None, None], ops.einsum("bik,bjk->bij", T, T))
 
 
-def covariance(state: Estimate, *, min_norm: bool) -> jax.Array:
-    solution = state.solution
-    T = solution.live_inverse * solution.scale[:, None, None]
-    if state.sandwich is None:
-        left = T * state.variance[:, None, None]
-    else:
-        left = einsum("bik,bkj->bij", T, state.sandwich.meat)
-    cov = einsum("bik,bjk->bij", left, T)
-    defined = reported(solution, None, min_norm) & standard_errors(state, None)[1]
+def covariance(estimate: Estimate, *, min_norm: bool) -> Array:
+    loadings = estimate.loadings(None) * estimate.sigma[:, None, None]
+    cov = estimate.covariance.matrix(estimate.solution, loadings)
+    defined = reported(estimate, None, min_norm) & estimate.stderr(None)[1]
     return only(defined[:, :, None] & defined[:, None], (cov + cov.swapaxes(1, 2)) / 2)
 
 
-def stderr(state: Estimate, L: jax.Array | None = None, *, min_norm: bool = False) -> jax.Array:
-    errors, defined = standard_errors(state, L)
-    return only(defined & reported(state.solution, L, min_norm), errors)
+def stderr(estimate: Estimate, L: Array | None = None, *, min_norm: bool = False) -> Array:
+    errors, known = estimate.stderr(L)
+    return only(known & reported(estimate, L, min_norm), errors)
 
 
-def t_statistic(estimate: jax.Array, error: jax.Array) -> jax.Array:
+def df(estimate: Estimate, *, min_norm: bool) -> Array:
+    return only(reported(estimate, None, min_norm), estimate.df(None))
+
+
+def t_statistic(value: Array, error: Array) -> Array:
     """NaN where the standard error is 0 or NaN: rounding noise is no evidence."""
-    return only(error > 0, finite(estimate) / positive(error))
+    return only(error > 0, finite(value) / positive(error))
 
 
-def tvalue(state: Estimate, *, min_norm: bool) -> jax.Array:
-    return t_statistic(state.solution.finite_coef, stderr(state, min_norm=min_norm))
+def tvalue(estimate: Estimate, *, min_norm: bool) -> Array:
+    return t_statistic(estimate.value(None), stderr(estimate, min_norm=min_norm))
 
 
-def pvalue(state: Estimate, *, min_norm: bool) -> jax.Array:
-    return t_pvalue(tvalue(state, min_norm=min_norm), state.df[:, None])
+def pvalue(estimate: Estimate, *, min_norm: bool) -> Array:
+    return t_pvalue(tvalue(estimate, min_norm=min_norm), estimate.df(None))
 
 
-def log_pvalue(state: Estimate, *, min_norm: bool) -> jax.Array:
-    return t_log_pvalue(tvalue(state, min_norm=min_norm), state.df[:, None])
+def log_pvalue(estimate: Estimate, *, min_norm: bool) -> Array:
+    return t_log_pvalue(tvalue(estimate, min_norm=min_norm), estimate.df(None))
 
 
-def t_tests(estimate: jax.Array, error: jax.Array, df: jax.Array, value: Array = 0) -> Contrast:
-    """Tests of estimates that are NaN where they are not estimable."""
-    t = only(jnp.isfinite(estimate - value), t_statistic(estimate - value, error))
-    return Contrast(estimate, error, t, t_pvalue(t, df), t_log_pvalue(t, df), ~jnp.isnan(estimate))
+def t_tests(value: Array, error: Array, df: Array, null: Array | float = 0) -> Contrast:
+    """Tests of values that are NaN where they are not estimable."""
+    t = only(xp.isfinite(value - null), t_statistic(value - null, error))
+    log_p, defined = t_log_pvalue(t, df), ~xp.isnan(value)
+    fields = xp.broadcast_arrays(
+        value, error, t, from_log(log_p), log_p, defined, only(defined, df)
+    )
+    return Contrast(*fields)
 
 
-def predict(state: Estimate, L: jax.Array, offset: jax.Array | None = None) -> jax.Array:
-    means = only(is_estimable(state.solution, L), point_estimates(state.solution, L))
+def predict(estimate: Estimate, L: Array, offset: Array | None = None) -> Array:
+    means = only(estimable(estimate, L), estimate.value(L))
     return means if offset is None else means + offset
 
 
-def residuals(state: Estimate, X: jax.Array, y: jax.Array, offset: jax.Array | None) -> jax.Array:
-    return y - predict(state, X, offset)
+def residuals(estimate: Estimate, X: Array, y: Array, offset: Array | None) -> Array:
+    return y - predict(estimate, X, offset)
 
 
-def contrast(state: Estimate, L: jax.Array, value: jax.Array) -> Contrast:
-    estimate, error = jnp.broadcast_arrays(predict(state, L), stderr(state, L))
-    return t_tests(estimate, error, state.df[:, None], value)
+def contrast(
+    estimate: Estimate, L: Array | None, null: Array | float = 0, *, min_norm: bool = False
+) -> Contrast:
+    shown, (errors, known) = reported(estimate, L, min_norm), estimate.stderr(L)
+    return t_tests(
+        only(shown, estimate.value(L)), only(shown & known, errors), estimate.df(L), null
+    )
 
 
 def interval(
-    state: Estimate,
-    alpha: jax.Array,
-    L: jax.Array | None = None,
-    offset: jax.Array | None = None,
-    weights: jax.Array | None = None,
+    estimate: Estimate,
+    alpha: Array,
+    L: Array | None = None,
+    offset: Array | None = None,
+    weights: Array | None = None,
     *,
+    observation: bool = False,
     min_norm: bool = False,
-) -> tuple[jax.Array, jax.Array]:
-    """t intervals for Lβ + offset or, given their `weights`, for new observations there."""
-    solution = state.solution
-    errors, defined = standard_errors(state, L)
-    defined = defined & reported(solution, L, min_norm)
-    if weights is not None:
-        noise = (root(state.variance) * solution.scale)[:, None] / jnp.sqrt(positive(weights))
-        errors = length(jnp.stack(jnp.broadcast_arrays(errors, noise), -1))
-        defined = defined & (weights > 0)
-    center = point_estimates(solution, L) + (0 if offset is None else offset)
-    half = t_critical(alpha, positive(state.df))[:, None] * errors
+) -> tuple[Array, Array]:
+    """t intervals for Lβ + offset, or for a new `observation` there with these `weights`."""
+    errors, defined = estimate.stderr(L)
+    defined = defined & reported(estimate, L, min_norm)
+    if observation:
+        share = estimate.covariance.new_row(estimate.solution)
+        if weights is not None:
+            share, defined = 1 / positive(weights), defined & (weights > 0)
+        noise = estimate.sigma[:, None] * xp.sqrt(share)
+        errors = length(xp.stack(xp.broadcast_arrays(errors, noise), -1))
+    center, degrees = estimate.value(L) + (0 if offset is None else offset), estimate.df(L)
+    half, defined = t_critical(alpha[:, None], positive(degrees)) * errors, defined & (degrees > 0)
     return only(defined, center - half), only(defined, center + half)

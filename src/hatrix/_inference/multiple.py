@@ -1,5 +1,8 @@
 """Adjustment of p-values for many tests."""
 
+from types import EllipsisType
+from typing import Literal, TypeAlias
+
 import jax
 import numpy as np
 
@@ -10,11 +13,15 @@ from hatrix._execution import (
     choice,
     is_traced,
     namespace,
-    working_dtype,
+    precision_of,
 )
 
+Adjustment: TypeAlias = Literal["bonferroni", "holm", "bh", "by", "BH", "BY"]
 
-def adjust_pvalues(p: ArrayLike, method: str = "bh", *, axis: int | None = None) -> Array:
+
+def adjust_pvalues(
+    p: ArrayLike, method: Adjustment = "bh", *, axis: int | EllipsisType | None = ...
+) -> Array:
     """Adjusted p-values, as R's `p.adjust`. A NaN stays NaN and is not counted as a test.
 
     Args:
@@ -22,18 +29,24 @@ def adjust_pvalues(p: ArrayLike, method: str = "bh", *, axis: int | None = None)
         method: `"bonferroni"` or `"holm"` control the family-wise error rate. `"bh"` (Benjamini and
             Hochberg) or, under any dependence, `"by"` (Benjamini and Yekutieli) control the false
             discovery rate.
-        axis: The axis along which each family lies. By default the whole array is one family.
+        axis: The axis along which each family lies. `None` makes the whole array one family. It is
+            needed unless `p` has a single axis of tests: `fit.pvalue` also holds the intercepts.
     """
-    method = method.lower() if isinstance(method, str) else method
-    choice("method", method, ("bonferroni", "holm", "bh", "by"))
+    name = method.lower() if isinstance(method, str) else method
+    choice("method", name, ("bonferroni", "holm", "bh", "by"))
     (p,) = as_arrays(p=p)
+    if axis is ... and sum(size > 1 for size in p.shape) > 1:
+        raise ValueError(
+            f"p has shape {p.shape}, so say which tests form a family. Pass axis=0 to adjust each "
+            "coefficient across the models, or axis=None for one family of them all."
+        )
     xp = namespace(p)
     if not is_traced(p) and np.any((np.asarray(p) < 0) | (np.asarray(p) > 1)):
         raise ValueError("p must hold probabilities between 0 and 1. For log_pvalue, take np.exp.")
-    p = p.astype(working_dtype(p))
-    if axis is None:
-        return _adjust(p.ravel(), method).reshape(p.shape)
-    return xp.moveaxis(_adjust(xp.moveaxis(p, axis, -1), method), -1, axis)
+    p = p.astype(precision_of(p))
+    if axis is None or axis is ...:
+        return _adjust(p.ravel(), name).reshape(p.shape)
+    return xp.moveaxis(_adjust(xp.moveaxis(p, axis, -1), name), -1, axis)
 
 
 def _adjust(p: Array, method: str) -> Array:

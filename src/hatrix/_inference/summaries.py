@@ -2,93 +2,99 @@
 
 import math
 
-import jax
-import jax.numpy as jnp
-
 from hatrix._distributions import f_pvalue as f_tail
+from hatrix._execution import Array, ops, xp
 from hatrix._inference.estimate import Estimate
-from hatrix._inference.hypotheses import f_statistic
+from hatrix._inference.hypotheses import Hypothesis, f_statistic
 from hatrix._inference.numerics import only, positive
-from hatrix._kernel import orthonormalize
+from hatrix._kernel import length, orthonormalize
 
 
-def nobs(state: Estimate) -> jax.Array:
-    return state.solution.nobs
+def nobs(estimate: Estimate) -> Array:
+    return estimate.solution.nobs
 
 
-def rank(state: Estimate) -> jax.Array:
-    return state.rank
+def rank(estimate: Estimate) -> Array:
+    return estimate.solution.rank
 
 
-def df_resid(state: Estimate) -> jax.Array:
-    return state.df
+def df_resid(estimate: Estimate) -> Array:
+    return estimate.solution.df_resid
 
 
-def rss(state: Estimate) -> jax.Array:
-    solution = state.solution
-    return only(~solution.failed, solution.rss * solution.scale * solution.scale)
+def df_model(estimate: Estimate) -> Array:
+    return xp.maximum(rank(estimate) - estimate.solution.centered, 0)
 
 
-def sigma2(state: Estimate) -> jax.Array:
-    return only(state.df > 0, state.variance * state.solution.scale * state.solution.scale)
+def rss(estimate: Estimate) -> Array:
+    return only(~estimate.solution.failed, estimate.rss)
 
 
-def r2(state: Estimate) -> jax.Array:
-    tss = state.solution.mss + state.solution.rss
-    return only(tss > 0, jnp.where(df_model(state) > 0, state.solution.mss / positive(tss), 0))
+def sigma2(estimate: Estimate) -> Array:
+    return only(df_resid(estimate) > 0, estimate.rss / positive(df_resid(estimate)))
 
 
-def df_model(state: Estimate) -> jax.Array:
-    return jnp.maximum(state.rank - state.solution.centered, 0)
+def r2(estimate: Estimate) -> Array:
+    tss = estimate.solution.mss + estimate.solution.rss
+    return only(tss > 0, xp.where(df_model(estimate) > 0, estimate.solution.mss / positive(tss), 0))
 
 
-def adj_r2(state: Estimate) -> jax.Array:
-    penalty = df_model(state).astype(state.solution.rss.dtype) / positive(state.df)
-    explained = r2(state)
-    defined = (state.df > 0) & ~jnp.isnan(explained)
+def adj_r2(estimate: Estimate) -> Array:
+    penalty, explained = df_model(estimate) / positive(df_resid(estimate)), r2(estimate)
+    defined = (df_resid(estimate) > 0) & ~xp.isnan(explained)
     return only(defined, explained - (1 - explained) * penalty)
 
 
-def fvalue(state: Estimate) -> jax.Array:
-    """The test of every coefficient, or of all but the constant if X spans one."""
-    solution, df = state.solution, df_model(state)
-    if state.sandwich is None:
-        F = solution.mss / positive(df) / positive(state.variance)
-        F = jnp.where(solution.rss > 0, F, jnp.inf)
-        return only((df > 0) & (state.df > 0) & (solution.mss + solution.rss > 0), F)
-    constant = jnp.where(solution.centered[:, None], state.sandwich.constant, 0)[:, None]
-    live = jnp.eye(constant.shape[-1], dtype=constant.dtype) * ~solution.aliased[..., None]
-    rows = jnp.concatenate([constant, jnp.broadcast_to(live, (len(constant), *live.shape[1:]))], 1)
-    basis = orthonormalize(rows, 1e-4)[0][:, 1:]
-    return f_statistic(state, basis, jnp.sum(basis * solution.effects[:, None], -1))
+def _overall_test(estimate: Estimate) -> tuple[Array, Array]:
+    """F and its denominator df, for every coefficient or, if X spans a constant, all but that."""
+    solution, df, df_den = estimate.solution, df_model(estimate), df_resid(estimate)
+    constant = estimate.covariance.constant_effects(solution)
+    if constant is None:
+        F = solution.mss / positive(df) / positive(solution.rss / positive(df_den))
+        defined = (df > 0) & (df_den > 0) & (solution.mss + solution.rss > 0)
+        return only(defined, xp.where(solution.rss > 0, F, xp.inf)), df_den
+    constant = xp.where(solution.centered[:, None], constant, 0)[:, None]
+    live = xp.eye(constant.shape[-1]) * ~solution.aliased[..., None]
+    rows = xp.concatenate([constant, xp.broadcast_to(live, (len(constant), *live.shape[1:]))], 1)
+    basis = orthonormalize(rows, 1e-4 * length(rows))[0][:, None, 1:]
+    along = xp.sum(basis * estimate.effects[:, None, None], -1)
+    F, df_den = f_statistic(estimate, Hypothesis(basis, along))
+    return F[:, 0], df_den[:, 0]
 
 
-def f_pvalue(state: Estimate) -> jax.Array:
-    return f_tail(fvalue(state), df_model(state), state.df)
+def fvalue(estimate: Estimate) -> Array:
+    return _overall_test(estimate)[0]
 
 
-def _profile(state: Estimate, count: jax.Array) -> jax.Array:
+def f_df_den(estimate: Estimate) -> Array:
+    return 1.0 * _overall_test(estimate)[1]
+
+
+def f_pvalue(estimate: Estimate) -> Array:
+    F, df_den = _overall_test(estimate)
+    return f_tail(F, ops.alike(df_model(estimate)), ops.alike(df_den))
+
+
+def _profile(estimate: Estimate, count: Array) -> Array:
     """The Gaussian log-likelihood of `count` observations, at σ² = RSS / count."""
-    solution = state.solution
-    count = positive(count).astype(solution.rss.dtype)
-    log_variance = jnp.log(positive(solution.rss) / count) + 2 * jnp.log(solution.scale)
+    solution, count, residual = estimate.solution, positive(count), estimate.residual_length
+    log_variance = 2 * xp.log(positive(residual)) - xp.log(count)
     value = (solution.log_weight - count * (math.log(2 * math.pi) + 1 + log_variance)) / 2
-    return only(~solution.failed, jnp.where(solution.rss > 0, value, jnp.inf))
+    return only(~solution.failed, xp.where(residual > 0, value, xp.inf))
 
 
-def loglik(state: Estimate) -> jax.Array:
-    return _profile(state, state.solution.nobs)
+def loglik(estimate: Estimate) -> Array:
+    return _profile(estimate, nobs(estimate))
 
 
-def loglik_reml(state: Estimate) -> jax.Array:
-    diagonal = jnp.diagonal(state.solution.live_inverse, axis1=-2, axis2=-1)
-    return only(state.df > 0, _profile(state, state.df) + jnp.log(positive(diagonal)).sum(-1))
+def loglik_reml(estimate: Estimate) -> Array:
+    diagonal, df = xp.diagonal(estimate.loadings(None), axis1=-2, axis2=-1), df_resid(estimate)
+    return only(df > 0, _profile(estimate, df) + xp.log(positive(diagonal)).sum(-1))
 
 
-def aic(state: Estimate) -> jax.Array:
-    return -2 * loglik(state) + 2 * (state.rank + 1)
+def aic(estimate: Estimate) -> Array:
+    return -2 * loglik(estimate) + 2 * (rank(estimate) + 1)
 
 
-def bic(state: Estimate) -> jax.Array:
-    count = positive(state.solution.nobs).astype(state.solution.rss.dtype)
-    return -2 * loglik(state) + jnp.log(count) * (state.rank + 1)
+def bic(estimate: Estimate) -> Array:
+    return -2 * loglik(estimate) + xp.log(positive(nobs(estimate))) * (rank(estimate) + 1)

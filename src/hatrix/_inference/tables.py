@@ -3,10 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
-from hatrix._execution import is_traced
+from hatrix._execution import Array, is_traced
 from hatrix._inference.describe import text_table
 
 
@@ -14,7 +13,7 @@ def describe_terms(table: Any, fields: Sequence[str]) -> str:
     """The table of one model. For a batch, how often each term is tested and significant."""
     kind = type(table).__name__
     names = [":".join(map(str, t)) if isinstance(t, tuple) else str(t) for t in table.terms]
-    if is_traced(table) or not isinstance(table.df, np.ndarray | jax.Array):
+    if is_traced(table) or not isinstance(table.df, Array):
         return f"{kind}(terms={table.terms})"
     ambiguous = np.asarray(table.ambiguous)
     if table.df.ndim == 1:

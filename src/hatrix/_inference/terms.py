@@ -2,17 +2,27 @@
 
 import numbers
 from collections.abc import Hashable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
-from hatrix._execution import choice
+from hatrix._execution import Array, ArrayLike, choice, ops, xp
+from hatrix._inference.estimate import Estimate
 from hatrix._inference.hypotheses import dimension
-from hatrix._kernel import Solution, orthonormalize, rank_tolerance, triangular_factor
+from hatrix._kernel import (
+    TOLERANCE,
+    Solution,
+    added_bases,
+    length,
+    rank_tolerance,
+    row_products,
+    triangular_factor,
+)
 
 Columns = tuple[int, ...]
+Terms: TypeAlias = Mapping[Any, int | slice | ArrayLike]
+"""Names, and the columns of each."""
+AnovaType: TypeAlias = Literal[1, 2, 3]
 
 
 class TermTest(NamedTuple):
@@ -23,7 +33,7 @@ class TermTest(NamedTuple):
     type2_base: Columns
 
 
-def read_terms(terms: Mapping[Hashable, Any], p: int) -> dict[Any, Columns]:
+def read_terms(terms: Terms, p: int) -> dict[Any, Columns]:
     if not isinstance(terms, Mapping) or not terms:
         raise TypeError(f'terms must map names to columns, as {{"a": [1, 2]}}, but got {terms!r}.')
     owners: dict[int, Hashable] = {}
@@ -65,7 +75,7 @@ def plan_tests(terms: dict[Any, Columns], p: int, type: int) -> tuple[TermTest, 
     return tuple(map(compare, range(len(columns))))
 
 
-def term_bases(solution: Solution, plan: tuple[TermTest, ...]) -> tuple[jax.Array, jax.Array]:
+def term_bases(solution: Solution, plan: tuple[TermTest, ...]) -> tuple[Array, Array]:
     """`(b, terms, width, p)`: orthonormal or zero rows for what each term adds to its base.
 
     Also `(b, terms)`: where an interaction has absorbed part of a term. What is left of it then
@@ -76,13 +86,23 @@ def term_bases(solution: Solution, plan: tuple[TermTest, ...]) -> tuple[jax.Arra
     pairs = [(c.base, c.term) for c in plan] + [(c.type2_base, c.term) for c in plan]
     distinct = list(dict.fromkeys(pairs))
     depth = max(len(base) for base, _ in distinct)
-    # Column p is a column of zeros, which pads every comparison to the same shape.
     order = [[*b, *[p] * (depth - len(b)), *t, *[p] * (width - len(t))] for b, t in distinct]
-    columns = jnp.pad(triangular_factor(solution).swapaxes(1, 2), ((0, 0), (0, 1), (0, 0)))
-    # In a design of full rank nothing can be aliased. In others, R is rounded more than the rows.
-    tolerance = solution.aliased.any(-1, keepdims=True) * 32 * rank_tolerance(columns.dtype)
-    bases = orthonormalize(columns[:, np.array(order)], tolerance.astype(columns.dtype))[0]
+    bases = added_bases(solution, np.array(order))[:, :, depth:]
     tested, marginal = np.split(np.array([distinct.index(pair) for pair in pairs]), 2)
-    ranks = dimension(bases[:, :, depth:])
+    ranks = dimension(bases)
     ambiguous = ranks[:, tested] < ranks[:, marginal]
-    return jnp.where(ambiguous[..., None, None], 0, bases[:, tested, depth:]), ambiguous
+    return xp.where(ambiguous[..., None, None], 0, bases[:, tested]), ambiguous
+
+
+def effects_along(estimate: Estimate, bases: Array) -> Array:
+    """`(b, terms, width)`: the response's coordinates in each term's basis.
+
+    The stored effects leave out the mean, which may dwarf them. It is added back only for a term
+    whose base does not span the constant.
+    """
+    whole = row_products(triangular_factor(estimate.solution), estimate.value(None))
+    about = ops.einsum("btkp,bp->btk", bases, estimate.effects)
+    mean = ops.einsum("btkp,bp->btk", bases, whole - estimate.effects)
+    noise = max(16 * TOLERANCE, rank_tolerance()) * length(whole)[:, None]
+    counts = (length(mean) > noise) & estimate.solution.centered[:, None]
+    return about + xp.where(counts[..., None], mean, 0)

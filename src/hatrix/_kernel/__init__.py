@@ -4,27 +4,44 @@ Inside the kernel, rows have the model axis first and every small vector or matr
 that the p×p algebra vectorises across models. A `Solution` leaves with the model axis first.
 """
 
-from hatrix._kernel.basis import Basis, fitted_rows, make_basis, solve_on_basis
+from hatrix._kernel.basis import (
+    MAGNIFIED,
+    Basis,
+    fitted_rows,
+    magnification,
+    make_basis,
+    orthonormal_basis,
+    read_fitted,
+    solve_on_basis,
+)
 from hatrix._kernel.careful import solve_carefully
 from hatrix._kernel.columns import (
-    FUSED,
     column_products,
     every,
     finite,
+    is_fused,
     row_products,
     total,
+    trailing,
     weighted_sums,
 )
-from hatrix._kernel.derivative import Perturbation, dense_perturbation, solution_tangent
+from hatrix._kernel.derivative import (
+    Perturbation,
+    dense_perturbation,
+    solution_tangent,
+    valid_weights,
+)
 from hatrix._kernel.digest import Digest, digest_quickly, digest_stably, merge, solve_digest
 from hatrix._kernel.exact import power_of_two
-from hatrix._kernel.limits import epsilon, error_tolerance, is_double, rank_tolerance
+from hatrix._kernel.limits import EPSILON, TOLERANCE, rank_tolerance
 from hatrix._kernel.moments import Moments, Totals
 from hatrix._kernel.quick import solve_moments, solve_quickly
 from hatrix._kernel.ragged import RaggedRows
-from hatrix._kernel.rows import Block, DenseRows, Rows, read_block, row_failures
-from hatrix._kernel.solution import FAILED, Solution, Status, fail, flag
+from hatrix._kernel.rows import Block, DenseRows, Rows, TallRows, read_block, row_failures
+from hatrix._kernel.solution import DESIGN_FIELDS, FAILED, Solution, Status, fail, flag
 from hatrix._kernel.subspace import (
+    added_bases,
+    decorrelate,
     length,
     null_basis,
     orthonormalize,
@@ -34,8 +51,11 @@ from hatrix._kernel.subspace import (
 )
 
 __all__ = [
+    "DESIGN_FIELDS",
+    "EPSILON",
     "FAILED",
-    "FUSED",
+    "MAGNIFIED",
+    "TOLERANCE",
     "Basis",
     "Block",
     "DenseRows",
@@ -46,28 +66,32 @@ __all__ = [
     "Rows",
     "Solution",
     "Status",
+    "TallRows",
     "Totals",
+    "added_bases",
     "column_products",
+    "decorrelate",
     "dense_perturbation",
     "digest_quickly",
     "digest_stably",
-    "epsilon",
-    "error_tolerance",
     "every",
     "fail",
     "finite",
     "fitted_rows",
     "flag",
-    "is_double",
+    "is_fused",
     "length",
+    "magnification",
     "make_basis",
     "merge",
     "null_basis",
+    "orthonormal_basis",
     "orthonormalize",
     "over_triangle",
     "power_of_two",
     "rank_tolerance",
     "read_block",
+    "read_fitted",
     "row_failures",
     "row_products",
     "solution_tangent",
@@ -77,7 +101,9 @@ __all__ = [
     "solve_on_basis",
     "solve_quickly",
     "total",
+    "trailing",
     "triangular_factor",
+    "valid_weights",
     "weighted_sums",
     "whitener",
 ]

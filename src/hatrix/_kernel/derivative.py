@@ -12,13 +12,11 @@ The rule uses only the rows and the solution itself, so it can be differentiated
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
-
-from hatrix._execution import Array, einsum
+from hatrix._execution import Array, ops, xp
 from hatrix._kernel.columns import FUSED, column_products, finite, is_narrow, row_products
+from hatrix._kernel.limits import rank_tolerance
 from hatrix._kernel.rows import Block
 from hatrix._kernel.solution import Solution
 from hatrix._kernel.subspace import null_basis
@@ -30,25 +28,37 @@ class Perturbation(NamedTuple):
     v is the response about its baseline. Terms that need a change in X or W are None without one.
     """
 
-    score: jax.Array
+    score: Array
     """`(..., p)`: s, without its first term."""
-    tilt: jax.Array | None
+    tilt: Array | None
     """`(..., p)`: dXᵀWe."""
-    rss: jax.Array
-    tss: jax.Array
-    cross: jax.Array
+    rss: Array
+    tss: Array
+    cross: Array
     """`(..., p)`: d(XᵀWv)."""
-    half_gram: jax.Array | None
+    half_gram: Array | None
     """`(..., p, p)`: XᵀW dX + XᵀdW X/2, which with its transpose makes dG."""
-    log_weight: jax.Array | None
+    log_weight: Array | None
+
+
+def valid_weights(rows: Block, change: Array | None) -> tuple[Array, Any]:
+    """The weights and their change, with 0 for a row that cannot be used.
+
+    A usable row of weight 0 keeps its change, which gives the one-sided derivative.
+    """
+    weights = xp.asarray(rows.weights, float)
+    valid = xp.isfinite(weights) & (weights >= 0)
+    if change is not None:
+        valid = valid & xp.isfinite(rows.X).all(-1) & xp.isfinite(rows.y)
+    return xp.where(valid, weights, 0), None if change is None else xp.where(valid, change, 0)
 
 
 def dense_perturbation(
     rows: Block,
     changes: Block,
     solution: Solution,
-    total: Callable[[jax.Array], jax.Array] = lambda sums: sums,
-    spread: Callable[[jax.Array], jax.Array] = lambda values: values,
+    total: Callable[[Array], Array] = lambda sums: sums,
+    spread: Callable[[Array], Array] = lambda values: values,
 ) -> Perturbation:
     """The perturbation of blocks `(..., m, p)`, for `changes` in which None means zero.
 
@@ -57,43 +67,45 @@ def dense_perturbation(
     # A value that is not finite is in an unused row or a failed model, and gets no gradient.
     X, y = finite(rows.X), finite(rows.y)
     if is_narrow(X, y) and X.shape[-1] > FUSED:  # column by column, or XLA stores a copy of X
-        X = jnp.stack([finite(column) for column in jnp.unstack(rows.X, axis=-1)], -1)
+        X = xp.stack([finite(column) for column in xp.unstack(rows.X, axis=-1)], -1)
     dX, dy, dw, _ = changes
     w: Array = rows.weights
     if w is not None:
-        w = jnp.where(jnp.isfinite(w) & (w > 0), w, 0).astype(X.dtype)
-        dw = None if dw is None else jnp.where(w > 0, dw, 0)
+        w, dw = valid_weights(rows, dw)
+    if dw is not None:  # at constant rank, a row that would raise the rank cannot enter
+        outside = xp.abs(ops.einsum("...mi,...ij->...mj", X, spread(solution.null_vectors)))
+        dw = xp.where((w > 0) | (outside.max(-1) <= rank_tolerance() ** 0.5), dw, 0)
 
-    def weighted(values: jax.Array) -> jax.Array:
+    def weighted(values: Array) -> Array:
         return values if w is None else w * values
 
-    def add_up(values: jax.Array) -> jax.Array:
+    def add_up(values: Array) -> Array:
         return total(values.sum(-1))
 
     scale = spread(solution.scale)[..., None]
     coef = spread(solution.finite_coef) / scale
     y = y / scale
-    dy = jnp.zeros_like(y) if dy is None else dy / scale
+    dy = xp.zeros_like(y) if dy is None else dy / scale
     e = y - row_products(X, coef)
     moved = weighted(dy if dX is None else dy - _moved_means(dX, coef))
 
-    weight = add_up(weighted(jnp.ones_like(y)))
-    share = jnp.where(solution.centered, 1 / jnp.where(weight > 0, weight, 1), 0)
+    weight = add_up(weighted(xp.ones_like(y)))
+    share = xp.where(solution.centered, 1 / xp.where(weight > 0, weight, 1), 0)
     v = y - spread(add_up(weighted(y)) * share)[..., None]
     pushed, squared, total_squared = weighted(dy), 2 * e * moved, 2 * v * weighted(dy)
     half_gram = tilt = log_weight = None
     if dw is not None:
         moved, pushed = moved + dw * e, pushed + dw * v
         squared, total_squared = squared + dw * e * e, total_squared + dw * v * v
-        log_weight = add_up(dw / jnp.where(w > 0, w, 1))
-    pushed -= weighted(spread(add_up(pushed) * share)[..., None] * jnp.ones_like(y))
+        log_weight = add_up(xp.where(w > 0, dw, 0) / xp.where(w > 0, w, 1))
+    pushed = pushed - weighted(spread(add_up(pushed) * share)[..., None] * xp.ones_like(y))
     cross = _moved_sums(X, pushed)
     if dX is not None:
         tilt = total(_tilted(dX, weighted(e)))
-        cross += _tilted(dX, weighted(v))
+        cross = cross + _tilted(dX, weighted(v))
     if dX is not None or dw is not None:
         parts = [] if dX is None else [dX if w is None else w[..., None] * dX]
-        parts += [] if dw is None else [dw[..., None] / 2 * X]
+        parts = parts + ([] if dw is None else [dw[..., None] / 2 * X])
         half_gram = total(_moved_gram(X, sum(parts[1:], parts[0])))
     return Perturbation(
         total(_moved_sums(X, moved)),
@@ -110,34 +122,34 @@ def dense_perturbation(
 # then writes the gradient of X in one loop, and stores nothing else of that size.
 
 
-def _times(change: jax.Array, factor: jax.Array) -> jax.Array:
-    return change * jnp.broadcast_to(factor, change.shape)
+def _times(change: Array, factor: Array) -> Array:
+    return change * xp.broadcast_to(factor, change.shape)
 
 
-def _moved_means(dX: jax.Array, coef: jax.Array) -> jax.Array:
+def _moved_means(dX: Array, coef: Array) -> Array:
     """dX·coef."""
     narrow = is_narrow(dX, coef)
     return _times(dX, coef[..., None, :]).sum(-1) if narrow else row_products(dX, coef)
 
 
-def _tilted(dX: jax.Array, values: jax.Array) -> jax.Array:
+def _tilted(dX: Array, values: Array) -> Array:
     """dXᵀ·values."""
     narrow = is_narrow(dX, values)
     return _times(dX, values[..., None]).sum(-2) if narrow else column_products(dX, values)
 
 
-def _moved_sums(X: jax.Array, change: jax.Array) -> jax.Array:
+def _moved_sums(X: Array, change: Array) -> Array:
     """Xᵀ·change."""
     if not is_narrow(X, change):
         return column_products(X, change)
-    return jnp.stack([(column * change).sum(-1) for column in jnp.unstack(X, axis=-1)], -1)
+    return xp.stack([(column * change).sum(-1) for column in xp.unstack(X, axis=-1)], -1)
 
 
-def _moved_gram(X: jax.Array, change: jax.Array) -> jax.Array:
+def _moved_gram(X: Array, change: Array) -> Array:
     """Xᵀ·change, for a change of X's shape."""
     if not is_narrow(X, change[..., 0]):
-        return einsum("...mi,...mj->...ij", X, change)
-    return jnp.stack([_tilted(change, column) for column in jnp.unstack(X, axis=-1)], -2)
+        return ops.einsum("...mi,...mj->...ij", X, change)
+    return xp.stack([_tilted(change, column) for column in xp.unstack(X, axis=-1)], -2)
 
 
 def solution_tangent(solution: Solution, change: Perturbation, min_norm: bool) -> Solution:
@@ -148,26 +160,30 @@ def solution_tangent(solution: Solution, change: Perturbation, min_norm: bool) -
         # Ignore the part of dX that would raise the rank, as the pseudoinverse's derivative does.
         N = null_basis(solution)
         lost = row_products(N, column_products(N, tilt))
-        tilt, rss = tilt - lost, rss + 2 * jnp.sum(lost * solution.finite_coef, -1) / solution.scale
+        tilt, rss = tilt - lost, rss + 2 * xp.sum(lost * solution.finite_coef, -1) / solution.scale
     score = score if tilt is None else score + tilt
     coef = row_products(T, column_products(T, score)) * solution.scale[..., None]
     effects, inverse = column_products(T, change.cross), None
     if change.half_gram is not None:
         both = change.half_gram + change.half_gram.swapaxes(-1, -2)
-        S = einsum("...ki,...kj->...ij", T, einsum("...kl,...lj->...kj", both, solution.inverse))
+        S = ops.einsum(
+            "...ki,...kj->...ij", T, ops.einsum("...kl,...lj->...kj", both, solution.inverse)
+        )
         p = T.shape[-1]
-        half = jnp.triu(jnp.ones((p, p), T.dtype)) - jnp.eye(p, dtype=T.dtype) / 2
+        half = xp.triu(xp.ones((p, p), T.dtype)) - xp.eye(p, dtype=T.dtype) / 2
         turn = S * half
-        inverse = -einsum("...ki,...ij->...kj", T, turn)
-        effects -= jnp.where(solution.aliased, 0, column_products(turn, solution.effects))
+        inverse = -ops.einsum("...ki,...ij->...kj", T, turn)
+        effects = effects - xp.where(solution.aliased, 0, column_products(turn, solution.effects))
     return Solution(
         inverse=inverse,
         aliased=None,
         centered=None,
-        coef=jnp.where(good[..., None], coef, 0),
-        effects=jnp.where(good[..., None], effects, 0),
-        rss=jnp.where(good, rss, 0),
-        mss=jnp.where(good, change.tss - rss, 0),
+        amplification=None,
+        baseline=None,
+        coef=xp.where(good[..., None], coef, 0),
+        effects=xp.where(good[..., None], effects, 0),
+        rss=xp.where(good, rss, 0),
+        mss=xp.where(good, change.tss - rss, 0),
         scale=None,
         nobs=None,
         log_weight=change.log_weight,

@@ -1,16 +1,15 @@
 """Digests: p + 2 rows that stand for any number, and that merge.
 
 A digest is the triangular factor of [1 X y], with the columns taken about an origin. It comes
+import numpy as np
+from hatrix._execution import Array, ops, xp
 from cross-products where they lose no more than Householder reflections, and otherwise from those.
 It decides nothing, so rank is still decided once, when it is solved.
 """
 
 from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
-
-from hatrix._execution import Array
+from hatrix._execution import Array, ops, xp
 from hatrix._kernel.careful import solve_carefully
 from hatrix._kernel.columns import diagonal, every
 from hatrix._kernel.eliminate import eliminate
@@ -24,7 +23,7 @@ CANCELLATION = 64, 4096  # the most by which the squares of a column of X, and o
 
 
 class Digest(NamedTuple):
-    """All zeros summarizes no rows."""
+    """All zeros stands for no rows."""
 
     factor: Array
     """`(..., p+2, p+2)`: the factor of √W·[1, X − origin, y − origin]."""
@@ -35,79 +34,85 @@ class Digest(NamedTuple):
     failures: Array
 
 
-def _about_mean(values: jax.Array, weights: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _triangle(rows: Array) -> Array:
+    return ops.each_matrix(lambda matrix: xp.linalg.qr(matrix, mode="r"), rows)
+
+
+def _about_mean(values: Array, weights: Array) -> tuple[Array, Array]:
     """The mean of `values (..., m, q)`, exact for a constant column, and the values about it."""
-    heaviest = jnp.argmax(weights, -1)[..., None, None]
-    start = jnp.take_along_axis(values, heaviest, -2)
+    heaviest = xp.argmax(weights, -1)[..., None, None]
+    start = xp.take_along_axis(values, heaviest, -2)
     total = weights.sum(-1, keepdims=True)
-    share = weights / jnp.where(total > 0, total, 1)
-    mean = start + jnp.sum(share[..., None] * (values - start), -2, keepdims=True)
+    share = weights / xp.where(total > 0, total, 1)
+    mean = start + xp.sum(share[..., None] * (values - start), -2, keepdims=True)
     return mean[..., 0, :], values - mean
 
 
-def digest_quickly(block: Block) -> tuple[Digest, jax.Array]:
+def digest_quickly(block: Block) -> tuple[Digest, Array]:
     """`(b,)` digests from cross-products, and whether to keep each or to ask `digest_stably`."""
     x_origin, y_origin = block.first_row()
     counted, sums, products = moments(block, x_origin, y_origin)
-    spread, q, root = diagonal(products), len(sums), jnp.sqrt(counted.weight)
+    spread, q, root = diagonal(products), len(sums), xp.sqrt(counted.weight)
     found = eliminate(products - sums[:, None] * sums[None] / counted.weight, spread, q)
     flat = every(products == 0, 1) & (sums == 0) & (spread[-1] > 0)
-    limits = jnp.where(jnp.arange(q) < q - 1, *CANCELLATION)[:, None]
+    limits = xp.where(xp.arange(q) < q - 1, *CANCELLATION)[:, None]
     sound = flat | ((found.cancelled < limits * found.pivots) & in_range(spread))
-    upper = found.cross + jnp.eye(q, dtype=sums.dtype)[..., None] * found.pivots
-    upper /= jnp.sqrt(jnp.where(flat, 1, found.pivots))[:, None]
-    top = jnp.concatenate([jnp.broadcast_to(root, (1, block.models)), sums / root])
-    factor = jnp.concatenate([top[None], jnp.pad(upper, ((0, 0), (1, 0), (0, 0)))])
-    origin = jnp.concatenate([x_origin, y_origin[None]]).T
+    upper = found.cross + xp.eye(q, dtype=sums.dtype)[..., None] * found.pivots
+    upper = upper / xp.sqrt(xp.where(flat, 1, found.pivots))[:, None]
+    top = xp.concatenate([xp.broadcast_to(root, (1, block.models)), sums / root])
+    factor = xp.concatenate([top[None], xp.pad(upper, ((0, 0), (1, 0), (0, 0)))])
+    origin = xp.concatenate([x_origin, y_origin[None]]).T
     digest = Digest(
-        jnp.moveaxis(factor, -1, 0), origin, counted.nobs, counted.log_weight, 0 * counted.nobs
+        xp.moveaxis(factor, -1, 0), origin, counted.nobs, counted.log_weight, 0 * counted.nobs
     )
-    return digest, every(sound) & in_range(counted.weight) & jnp.isfinite(counted.log_weight)
+    return digest, every(sound) & in_range(counted.weight) & xp.isfinite(counted.log_weight)
 
 
 def digest_stably(block: Block) -> Digest:
     """`(b,)` digests."""
     shape = block.models, block.y.shape[1]
     non_finite, invalid = row_failures(block)
-    weights = jnp.where(non_finite | invalid, 0, block.weighted(block.ones()))
-    columns = [jnp.broadcast_to(a, (*shape, a.shape[-1])) for a in (block.X, block.y[..., None])]
-    table = jnp.where(weights[..., None] > 0, jnp.concatenate(columns, -1), 0)
+    weights = xp.where(non_finite | invalid, 0, block.weighted(block.ones()))
+    columns = [xp.broadcast_to(a, (*shape, a.shape[-1])) for a in (block.X, block.y[..., None])]
+    table = xp.where(weights[..., None] > 0, xp.concatenate(columns, -1), 0)
     origin, centered = _about_mean(table, weights)
-    rows = jnp.concatenate([jnp.ones_like(table[..., :1]), centered], -1)
-    rows *= jnp.sqrt(weights)[..., None]
+    rows = xp.concatenate([xp.ones_like(table[..., :1]), centered], -1)
+    rows = rows * xp.sqrt(weights)[..., None]
     missing = max(0, rows.shape[2] - rows.shape[1])
-    rows = jnp.linalg.qr(rows, mode="r") if shape[1] > 1 else rows
+    rows = _triangle(rows) if shape[1] > 1 else rows
     counted = totals(block._replace(weights=weights))
     failures = flag(non_finite.any(-1), Status.NON_FINITE)
-    failures |= flag(invalid.any(-1), Status.INVALID_WEIGHTS)
-    factor = jnp.pad(rows, ((0, 0), (0, missing), (0, 0)))
+    failures = failures | flag(invalid.any(-1), Status.INVALID_WEIGHTS)
+    factor = xp.pad(rows, ((0, 0), (0, missing), (0, 0)))
     return Digest(factor, origin, counted.nobs, counted.log_weight, failures)
 
 
 def merge(parts: Digest) -> Digest:
-    """One digest of the `parts (..., k)` on the last batch axis."""
+    """One digest of the `parts (b, k)` of each model."""
     roots = parts.factor[..., 0, 0]
-    unit = power_of_two(jnp.abs(roots).max(-1, keepdims=True))
+    unit = power_of_two(xp.abs(roots).max(-1, keepdims=True))
     origin, moves = _about_mean(parts.origin, (roots / unit) ** 2)
     # Only the first row of a factor has a share of the constant, so only it feels a new origin.
-    factors = parts.factor.at[..., 0, 1:].add(roots[..., None] * moves)
+    factors = parts.factor + xp.pad(
+        (roots[..., None] * moves)[..., None, :], [(0, 0), (0, 0), (0, moves.shape[-1]), (1, 0)]
+    )
     stacked = factors.reshape(*roots.shape[:-1], -1, factors.shape[-1])
     return Digest(
-        jnp.linalg.qr(stacked, mode="r"),
+        _triangle(stacked),
         origin,
         parts.nobs.sum(-1, dtype=parts.nobs.dtype),
         parts.log_weight.sum(-1),
-        jnp.bitwise_or.reduce(parts.failures, axis=-1),
+        ops.fold("bitwise_or", parts.failures, -1),
     )
 
 
 def solve_digest(digest: Digest) -> Solution:
     """The solutions for `(b,)` digests."""
     root = digest.factor[:, :1, :1]
-    rows = digest.factor[..., 1:] / jnp.where(root == 0, 1, root)
-    rows = rows.at[:, 0].add(digest.origin)
-    weights = jnp.broadcast_to(root[..., 0] ** 2, rows.shape[:2])
-    constant = jnp.eye(1, rows.shape[1], dtype=rows.dtype)
+    rows = digest.factor[..., 1:] / xp.where(root == 0, 1, root)
+    rows = rows + xp.where(xp.arange(rows.shape[1])[:, None] == 0, digest.origin[:, None], 0)
+    weights = xp.broadcast_to(root[..., 0] ** 2, rows.shape[:2])
+    constant = xp.eye(1, rows.shape[1], dtype=rows.dtype)
     block = Block(rows[..., :-1], rows[..., -1], weights, constant)
     counted = Totals(digest.nobs, weights[:, 0], digest.log_weight)
     return fail(solve_carefully(DenseRows(lambda: block, rows.shape[1]), counted), digest.failures)

@@ -2,9 +2,7 @@
 
 from collections.abc import Callable
 
-import jax
-import jax.numpy as jnp
-
+from hatrix._execution import Array, xp
 from hatrix._kernel.columns import diagonal, times, total
 from hatrix._kernel.design import factor_design
 from hatrix._kernel.exact import accurate_residual
@@ -15,18 +13,18 @@ from hatrix._kernel.rows import Block, Rows
 from hatrix._kernel.solution import Solution
 
 
-def solve_quickly(rows: Rows, *, design_only: bool = False) -> tuple[Solution, jax.Array]:
+def solve_quickly(rows: Rows, *, design_only: bool = False) -> tuple[Solution, Array]:
     """Each model's solution, and whether to keep it or to ask `solve_carefully`."""
     x_origin, y_origin = rows.first_row()
     found = rows.sum(moments, x_origin, y_origin)
 
-    def residual_moments(coef: jax.Array) -> ResponseMoments:
+    def residual_moments(coef: Array) -> ResponseMoments:
         if x_origin.shape[1] < coef.shape[1]:
             return rows.sum(_shared_residual_moments, x_origin, coef)
         # Rows of small weight can exceed this bound, and then only lose the extra precision.
         mean_weight = found.totals.weight / found.totals.nobs.astype(coef.dtype)
         spread = diagonal(found.products)[:-1] / mean_weight
-        return rows.sum(_residual_moments, x_origin, coef, jnp.abs(x_origin) + jnp.sqrt(spread))
+        return rows.sum(_residual_moments, x_origin, coef, xp.abs(x_origin) + xp.sqrt(spread))
 
     reread = None if design_only else residual_moments
     return solve_moments(found, x_origin, y_origin, rows.span, reread, design_only=design_only)
@@ -34,22 +32,22 @@ def solve_quickly(rows: Rows, *, design_only: bool = False) -> tuple[Solution, j
 
 def solve_moments(
     found: Moments,
-    x_origin: jax.Array,
-    y_origin: jax.Array,
+    x_origin: Array,
+    y_origin: Array,
     span: int,
-    residual_moments: Callable[[jax.Array], ResponseMoments] | None = None,
+    residual_moments: Callable[[Array], ResponseMoments] | None = None,
     *,
     design_only: bool = False,
-) -> tuple[Solution, jax.Array]:
+) -> tuple[Solution, Array]:
     """Like `solve_quickly`, from moments that were summed `span` rows at a time."""
-    error = sum_error(found.sums.dtype, span)
+    error = sum_error(span)
     design = factor_design(found, x_origin, error)
 
-    def project(y: ResponseMoments, origin: jax.Array | float) -> Projected:
+    def project(y: ResponseMoments, origin: Array | float) -> Projected:
         shift = y.sum / found.totals.weight
         cross = y.cross - found.sums[:-1] * shift
         leak = -total(design.constant_coef * cross, 0)
-        effects = jnp.where(design.aliased, 0, times(design.vectors, cross, 1))
+        effects = xp.where(design.aliased, 0, times(design.vectors, cross, 1))
         return Projected(effects, leak, origin + shift, y.square - y.sum * shift, y.square)
 
     y = ResponseMoments(found.products[-1, :-1], found.sums[-1], found.products[-1, -1])
@@ -58,13 +56,11 @@ def solve_moments(
     return solution, design.trusted if design_only else trusted
 
 
-def _residual_moments(
-    block: Block, x_origin: jax.Array, coef: jax.Array, bound: jax.Array
-) -> ResponseMoments:
+def _residual_moments(block: Block, x_origin: Array, coef: Array, bound: Array) -> ResponseMoments:
     residual = accurate_residual(block.X, block.y, coef.T, bound.T)
     return response_moments(block, x_origin, block.kept(residual))
 
 
-def _shared_residual_moments(block: Block, x_origin: jax.Array, coef: jax.Array) -> ResponseMoments:
-    bound = jnp.max(jnp.where(jnp.isfinite(block.X), jnp.abs(block.X), 0), 1).T
+def _shared_residual_moments(block: Block, x_origin: Array, coef: Array) -> ResponseMoments:
+    bound = xp.max(xp.where(xp.isfinite(block.X), xp.abs(block.X), 0), 1).T
     return _residual_moments(block, x_origin, coef, bound)

@@ -4,10 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-from jax import lax
+import numpy as np
 
-from hatrix._execution import vary_like
+from hatrix._execution import Array, ops, xp
 from hatrix._kernel.rows import Block, read_block
 
 
@@ -19,58 +18,53 @@ class RaggedRows:
     """
 
     def __init__(
-        self, table: Block, start: jax.Array, count: jax.Array, omit: bool, span: int, blocks: int
+        self, table: Block, start: Array, count: Array, omit: bool, span: int, blocks: int
     ) -> None:
         self.table = jax.tree.map(lambda column: column[0], table)
         self.start, self.stop, self.omit = start, start + count, omit
         self.span, self.blocks = min(span, len(self.table.X)), blocks
         self.lengths = (count + self.span - 1) // self.span
-        self.ends = jnp.cumsum(self.lengths, dtype=start.dtype)
+        self.ends = xp.cumsum(self.lengths, dtype=start.dtype)
 
-    def _read(self, start: jax.Array, stop: jax.Array) -> Block:
+    def _read(self, start: Array, stop: Array) -> Block:
         """The blocks that begin at `start`, with no weight from `stop` on."""
-        first = jnp.clip(start, 0, len(self.table.X) - self.span)
+        first = xp.clip(start, 0, len(self.table.X) - self.span)
 
-        def cut(column: jax.Array) -> jax.Array:
-            return jax.vmap(lambda i: lax.dynamic_slice_in_dim(column, i, self.span))(first)
+        def cut(column: Array) -> Array:
+            return ops.windows_at(column, first, self.span)
 
         X, y, weights, _ = jax.tree.map(cut, self.table)
-        row = first[:, None] + jnp.arange(self.span, dtype=first.dtype)[None]
+        row = first[:, None] + xp.arange(self.span, dtype=first.dtype)[None]
         inside = (row >= start[:, None]) & (row < stop[:, None])
-        weights = inside if weights is None else jnp.where(inside, weights, jnp.zeros_like(weights))
+        weights = inside if weights is None else xp.where(inside, weights, xp.zeros_like(weights))
         return read_block(X, y, weights, omit=self.omit)
 
-    def first_row(self) -> tuple[jax.Array, jax.Array]:
+    def first_row(self) -> tuple[Array, Array]:
         return self._read(self.start, self.stop).first_row()
 
     def sum(self, function: Callable, *parameters: Any) -> Any:
-        return self._reduce(function, parameters, jax.ops.segment_sum, jnp.add)
+        return self._reduce(function, parameters, ops.segment_sum, xp.add)
 
     def max(self, function: Callable, *parameters: Any) -> Any:
-        return self._reduce(function, parameters, jax.ops.segment_max, jnp.maximum)
+        return self._reduce(function, parameters, ops.segment_max, xp.maximum)
 
     def _reduce(self, function: Callable, parameters: Any, segments: Any, merge: Any) -> Any:
         models = len(self.start)
 
-        @jax.jit
-        def tile(i: jax.Array) -> Any:
-            index = i * self.blocks + jnp.arange(self.blocks, dtype=i.dtype)
+        def tile(i: Array) -> Any:
+            index = i * self.blocks + xp.arange(self.blocks, dtype=np.int32)
             # Past the last block, the last model owns blocks that lie beyond its stop.
-            owner = jnp.minimum(jnp.searchsorted(self.ends, index, side="right"), models - 1)
+            owner = xp.minimum(xp.searchsorted(self.ends, index, side="right"), models - 1)
             within = index - (self.ends - self.lengths)[owner]
             block = self._read(self.start[owner] + within * self.span, self.stop[owner])
             own = jax.tree.map(lambda a: a[..., owner], parameters)
 
-            def collect(part: jax.Array) -> jax.Array:
-                part = jnp.broadcast_to(part, (*part.shape[:-1], self.blocks))
-                return segments(jnp.moveaxis(part, -1, 0), owner, models, indices_are_sorted=True)
+            def collect(part: Array) -> Array:
+                part = xp.broadcast_to(part, (*part.shape[:-1], self.blocks))
+                return segments(xp.moveaxis(part, -1, 0), owner, models, ordered=True)
 
             return jax.tree.map(collect, function(block, *own))
 
         steps = (self.ends[-1] + self.blocks - 1) // self.blocks
-        zeros = jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), jax.eval_shape(tile, steps))
-        zeros = vary_like(zeros, self.table, self.ends)
-        total = lax.fori_loop(
-            jnp.zeros_like(steps), steps, lambda i, sums: jax.tree.map(merge, sums, tile(i)), zeros
-        )
-        return jax.tree.map(lambda a: jnp.moveaxis(a, 0, -1), total)
+        total = ops.accumulate(tile, steps, merge, self.table, self.ends)
+        return jax.tree.map(lambda a: xp.moveaxis(a, 0, -1), total)

@@ -4,79 +4,85 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 
-from hatrix._kernel.columns import fold
+from hatrix._execution import Array, ops, xp
+from hatrix._kernel.columns import trailing
 
 
 class Block(NamedTuple):
     """`X (b, m, p)`, `y (b, m)` and `weights (b, m)` or None. Any b may be 1, for shared rows."""
 
-    X: jax.Array
-    y: jax.Array
-    weights: jax.Array | None
-    constant: jax.Array | None = None
+    X: Array
+    y: Array
+    weights: Array | None
+    constant: Array | None = None
     """What stands for a column of ones, in rows that summarize others. Only the careful solver
     reads such rows."""
 
     @property
     def models(self) -> int:
-        return jnp.broadcast_shapes(*(a.shape[:1] for a in self if a is not None))[0]
+        return np.broadcast_shapes(*(a.shape[:1] for a in self if a is not None))[0]
 
-    def kept(self, values: jax.Array) -> jax.Array:
+    def kept(self, values: Array) -> Array:
         """Values of shape `(b, m, ...)`, with zeros for the rows of weight 0."""
         if self.weights is None:
             return values
-        return jnp.where(jnp.expand_dims(self.weights != 0, range(2, values.ndim)), values, 0)
+        return xp.where(trailing(self.weights != 0, values.ndim), values, 0)
 
-    def weighted(self, values: jax.Array) -> jax.Array:
+    def weighted(self, values: Array) -> Array:
         """Values that are already `kept`, times the weights."""
         if self.weights is None or self.weights.dtype == bool:
             return values
-        return jnp.expand_dims(self.weights, range(2, values.ndim)) * values
+        return trailing(self.weights, values.ndim) * values
 
-    def ones(self) -> jax.Array:
+    def ones(self) -> Array:
         """The constant column, `kept`."""
-        plain = jnp.ones((1, self.y.shape[1]), self.y.dtype)
+        plain = xp.ones((1, self.y.shape[1]), self.y.dtype)
         return self.kept(plain if self.constant is None else self.constant)
 
-    def first_row(self) -> tuple[jax.Array, jax.Array]:
+    @property
+    def row_weights(self) -> Array:
+        """`(b, m)`: the weights as numbers."""
+        return self.weighted(self.ones())
+
+    def first_row(self) -> tuple[Array, Array]:
         """`(p, b)` and `(b,)`: the first row in use, or zeros. A shared X gives one for all."""
         X, y = self.X, self.y
         if self.weights is None:
             return X[:, 0].T, y[:, 0]
         used = self.weights != 0
         if len(X) < len(used):
-            return _first(X, jnp.isfinite(X).all(-1)).T, _first(y, used)
+            return _first(X, xp.isfinite(X).all(-1)).T, _first(y, used)
         return _first(X, used).T, _first(y, used)
 
 
-def _first(values: jax.Array, used: jax.Array) -> jax.Array:
-    rows = used.shape[1]
-    index = jnp.where(used, jnp.arange(rows, dtype=jnp.int32), rows).min(1)
-    index = jnp.expand_dims(index, range(1, values.ndim))
-    return jnp.take_along_axis(values, index, 1, mode="fill", fill_value=0)[:, 0]
+def _first(values: Array, used: Array) -> Array:
+    index = trailing(xp.argmax(used, 1), values.ndim)
+    return xp.where(trailing(used.any(1), values.ndim), xp.take_along_axis(values, index, 1), 0)[
+        :, 0
+    ]
 
 
 def read_block(
     X: Any, y: Any, weights: Any = None, offset: Any = None, *, omit: bool = False
 ) -> Block:
     """The rows as the kernel sees them. With `omit`, an incomplete row gets weight 0."""
-    y = jnp.zeros_like(X[:1, :, 0]) if y is None else y
+    y = xp.zeros_like(X[:1, :, 0]) if y is None else y
     y = y if offset is None else y - offset
     if not omit:
         return Block(X, y, weights)
-    complete = fold(jnp.logical_and, ~jnp.isnan(X), -1) & ~jnp.isnan(y)
+    complete = ops.fold("logical_and", ~xp.isnan(X), -1) & ~xp.isnan(y)
     if weights is None or weights.dtype == bool:
         return Block(X, y, complete if weights is None else complete & weights)
-    return Block(X, y, jnp.where(complete & ~jnp.isnan(weights), weights, 0))
+    return Block(X, y, xp.where(complete & ~xp.isnan(weights), weights, 0))
 
 
-def row_failures(block: Block) -> tuple[jax.Array, jax.Array]:
+def row_failures(block: Block) -> tuple[Array, Array]:
     """`(b, m)` each: the rows in use with a value that is not finite, or with an invalid weight."""
-    finite = fold(jnp.logical_and, jnp.isfinite(block.X), -1) & jnp.isfinite(block.y)
+    finite = ops.fold("logical_and", xp.isfinite(block.X), -1) & xp.isfinite(block.y)
     weights = block.weighted(block.ones())
-    return ~finite & (weights != 0), ~jnp.isfinite(weights) | (weights < 0)
+    return ~finite & (weights != 0), ~xp.isfinite(weights) | (weights < 0)
 
 
 class Rows(Protocol):
@@ -90,7 +96,7 @@ class Rows(Protocol):
     def span(self) -> int:
         """The most rows that are summed in one run."""
 
-    def first_row(self) -> tuple[jax.Array, jax.Array]: ...
+    def first_row(self) -> tuple[Array, Array]: ...
 
     def sum(self, function: Callable, *parameters: Any) -> Any: ...
 
@@ -103,12 +109,44 @@ class DenseRows:
     def __init__(self, read: Callable[[], Block], span: int) -> None:
         self.read, self.span = read, span
 
-    def first_row(self) -> tuple[jax.Array, jax.Array]:
+    def first_row(self) -> tuple[Array, Array]:
         return self.read().first_row()
 
     def sum(self, function: Callable, *parameters: Any) -> Any:
         block = self.read()
         results = function(block, *parameters)
-        return jax.tree.map(lambda a: jnp.broadcast_to(a, (*a.shape[:-1], block.models)), results)
+        return jax.tree.map(lambda a: xp.broadcast_to(a, (*a.shape[:-1], block.models)), results)
 
     max = sum
+
+
+class TallRows:
+    """Models with many rows, summed `span` at a time, so that rounding does not pile up."""
+
+    def __init__(self, block: Block, omit: bool, span: int) -> None:
+        self.block, self.omit, self.span = block, omit, span
+        self.length = block.X.shape[1]
+
+    def _read(self, step: Any) -> Block:
+        """The last run overlaps the one before it, and gives those rows no weight."""
+        start = xp.minimum(step * self.span, self.length - self.span)
+        X, y, weights, _ = jax.tree.map(lambda a: ops.window_at(a, start, self.span, 1), self.block)
+        if self.length % self.span:
+            new = (start + xp.arange(self.span) >= step * self.span)[None]
+            weights = new if weights is None else xp.where(new, weights, xp.zeros_like(weights))
+        return read_block(X, y, weights, omit=self.omit)
+
+    def first_row(self) -> tuple[Array, Array]:
+        return read_block(*self.block[:3], omit=self.omit).first_row()
+
+    def sum(self, function: Callable, *parameters: Any) -> Any:
+        return self._reduce(function, parameters, xp.add)
+
+    def max(self, function: Callable, *parameters: Any) -> Any:
+        return self._reduce(function, parameters, xp.maximum)
+
+    def _reduce(self, function: Callable, parameters: Any, merge: Callable) -> Any:
+        def part(step: Any) -> Any:
+            return DenseRows(lambda: self._read(step), self.span).sum(function, *parameters)
+
+        return ops.accumulate(part, np.int32(-(-self.length // self.span)), merge, self.block)

@@ -4,10 +4,10 @@ import enum
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 
-from hatrix._execution import Array, once
-from hatrix._kernel.columns import total
+from hatrix._execution import Array, ops, precision, xp
+from hatrix._kernel.columns import total, trailing
 
 
 class Status(enum.IntFlag):
@@ -54,10 +54,14 @@ class Solution(NamedTuple):
     """`(..., p)`: the columns that depend on earlier ones."""
     centered: Array
     """`(...)`: whether X spans a constant."""
+    amplification: Array
+    """`(...)`: the largest Σₖ|Tₖⱼ|‖xₖ‖ of a live column, by which Q = XT magnifies rounding."""
     coef: Array
     """`(..., p)`, and 0 where aliased."""
     effects: Array
     """`(..., p)`: QᵀWy over `scale`, with y taken about its mean if `centered`."""
+    baseline: Array
+    """`(...)`: the effect of that mean, ȳ√Σw over `scale`, and 0 unless `centered`."""
     rss: Array
     """`(...)`: the residual sum of squares over `scale`²."""
     mss: Array
@@ -72,33 +76,47 @@ class Solution(NamedTuple):
     """`(...)`: `Status` flags."""
 
     @property
-    def failed(self) -> jax.Array:
+    def failed(self) -> Array:
         return (self.status & FAILED) != 0
 
     @property
-    def live_inverse(self) -> jax.Array:
+    def rank(self) -> Array:
+        """0 for a failed model."""
+        return xp.where(self.failed, 0, total((~self.aliased).astype(np.int32), -1))
+
+    @property
+    def df_resid(self) -> Array:
+        """0 for a failed model."""
+        return xp.where(self.failed, 0, self.nobs - self.rank)
+
+    @property
+    def live_inverse(self) -> Array:
         """T, with zeros in the aliased columns."""
-        return jnp.where(self.aliased[..., None, :], 0, self.inverse)
+        return xp.where(self.aliased[..., None, :], 0, self.inverse)
 
     @property
-    def null_vectors(self) -> jax.Array:
+    def null_vectors(self) -> Array:
         """The null vectors, with zeros in the live columns."""
-        return jnp.where(self.aliased[..., None, :], self.inverse, 0)
+        return xp.where(self.aliased[..., None, :], self.inverse, 0)
 
     @property
-    def finite_coef(self) -> jax.Array:
-        return jnp.where(self.failed[..., None], 0, self.coef)
+    def finite_coef(self) -> Array:
+        return xp.where(self.failed[..., None], 0, self.coef)
 
 
-def flag(condition: jax.Array, status: Status) -> jax.Array:
-    return jnp.where(condition, jnp.int32(status), jnp.int32(0))
+DESIGN_FIELDS = ("inverse", "aliased", "centered", "amplification", "nobs", "log_weight")
+"""What X and the weights alone determine."""
+
+
+def flag(condition: Array, status: Status) -> Array:
+    return xp.where(condition, np.int32(status), np.int32(0))
 
 
 def finish(solution: Solution) -> Solution:
     """Complete a solution whose model axis is last and whose `status` holds only its failures."""
-    rank = total((~solution.aliased).astype(jnp.int32))
+    rank = total((~solution.aliased).astype(xp.int32))
     saturated = solution.nobs <= rank
-    rss = jnp.where(saturated, 0, solution.rss)
+    rss = xp.where(saturated, 0, solution.rss)
     described = (
         flag(rank < len(solution.aliased), Status.RANK_DEFICIENT)
         | flag(saturated, Status.SATURATED)
@@ -106,25 +124,26 @@ def finish(solution: Solution) -> Solution:
         | flag((rss == 0) & (solution.mss == 0), Status.CONSTANT_RESPONSE)
     )
     complete = solution._replace(rss=rss, status=described)
-    return fail(jax.tree.map(lambda leaf: jnp.moveaxis(leaf, -1, 0), complete), solution.status)
+    moved = (leaf.transpose(-1, *range(leaf.ndim - 1)) for leaf in complete)
+    return fail(Solution(*moved), solution.status)
 
 
-def fail(solution: Solution, failures: jax.Array) -> Solution:
+def fail(solution: Solution, failures: Array) -> Solution:
     """Blank the models whose `failures (b,)` are not 0."""
-    failures = once(failures)
+    failures = ops.once(failures)
     good = failures == 0
 
-    def unless_failed(values: jax.Array, blank: Array) -> jax.Array:
-        return jnp.where(jnp.expand_dims(good, range(1, values.ndim)), values, blank)
+    def unless_failed(values: Array, blank: Array) -> Array:
+        return xp.where(trailing(good, values.ndim), values, blank)
 
-    blanks = Solution(0, False, False, jnp.nan, 0, 0, 0, 1, solution.nobs, 0, failures)
+    blanks = Solution(0, False, False, 0, xp.nan, 0, 0, 0, 0, 1, solution.nobs, 0, failures)
     return jax.tree.map(unless_failed, solution, blanks)
 
 
-def scale_null_vectors(vectors: jax.Array, terms: jax.Array, units: Array = 1) -> jax.Array:
+def scale_null_vectors(vectors: Array, terms: Array, units: Array = 1) -> Array:
     """Null vectors `(p, p, b)` as a solution holds them, given the summed lengths of their terms.
 
     A column of zeros has no scale, and any multiple of its coefficient is undetermined.
     """
-    huge = float(jnp.finfo(vectors.dtype).tiny) ** -0.5
-    return jnp.where(terms[:, None] == 0, vectors * huge, vectors / terms[:, None] / units)
+    huge = float(np.finfo(precision()).tiny) ** -0.5
+    return xp.where(terms[:, None] == 0, vectors * huge, vectors / terms[:, None] / units)

@@ -1,16 +1,39 @@
-"""The ways in which users' rows reach the kernel."""
+"""A `Problem`, and the ways in which its rows reach the kernel."""
 
+from hatrix._layouts.batches import by_size, by_window
 from hatrix._layouts.dense import solve
-from hatrix._layouts.groups import Grouping, group_rows, solve_groups
+from hatrix._layouts.groups import Grouping, read_groups, solve_groups
+from hatrix._layouts.labels import encode
+from hatrix._layouts.problem import (
+    NanPolicy,
+    Problem,
+    design,
+    per_row,
+    read_design,
+    read_problem,
+    response,
+    with_ones,
+)
 from hatrix._layouts.rolling import solve_rolling
 from hatrix._layouts.stream import DigestTree, RowBuffer
 
 __all__ = [
     "DigestTree",
     "Grouping",
+    "NanPolicy",
+    "Problem",
     "RowBuffer",
-    "group_rows",
+    "by_size",
+    "by_window",
+    "design",
+    "encode",
+    "per_row",
+    "read_design",
+    "read_groups",
+    "read_problem",
+    "response",
     "solve",
     "solve_groups",
     "solve_rolling",
+    "with_ones",
 ]

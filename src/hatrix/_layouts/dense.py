@@ -4,18 +4,26 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import jax
-import jax.numpy as jnp
-import numpy as np
-
-from hatrix._execution import ABSENT, Operand, evaluate, is_traced, partitions, redo, run
+from hatrix._execution import (
+    ABSENT,
+    Array,
+    Operand,
+    batch_shape,
+    evaluate,
+    on_cpu,
+    partitions,
+    redo,
+    run,
+    xp,
+)
 from hatrix._kernel import (
+    DESIGN_FIELDS,
     Basis,
     Block,
     DenseRows,
-    RaggedRows,
     Rows,
     Solution,
+    TallRows,
     dense_perturbation,
     make_basis,
     read_block,
@@ -24,91 +32,52 @@ from hatrix._kernel import (
     solve_on_basis,
     solve_quickly,
 )
+from hatrix._layouts.problem import Problem
 
-TALL = 8192  # a model with more rows is summed in blocks, which keeps rounding from piling up
-SPAN = 512
-SHORT = 1024  # up to here a single model takes no longer to fit than to hand over to JAX
-
-_DESIGN_FIELDS = ("inverse", "aliased", "centered", "nobs", "log_weight")
+TALL = 8192  # on a CPU, a model with more rows is read in runs that stay in the cache
+RUN = 1 << 16  # the numbers of one design in such a run
 
 
-def solve(
-    X: Operand,
-    y: Operand = ABSENT,
-    weights: Operand = ABSENT,
-    offset: Operand = ABSENT,
-    *,
-    omit: bool = False,
-    min_norm: bool = False,
-) -> Solution:
-    """The solution of each model. Without a `y`, only what concerns the design is meaningful.
+def solve(problem: Problem, *, min_norm: bool = False) -> Operand:
+    """The `Solution` of each model. Without a `y`, only its `DESIGN_FIELDS` have a meaning.
 
-    What a shared design determines keeps batch axes of length 1.
+    Unless rows are omitted, those fields have only the batch axes of X and the weights.
     """
-    return evaluate(_solve, _tangent, X, y, weights, offset, omit=omit, min_norm=min_norm)
+    solution = evaluate(solve_batch, _tangent, *problem.rows, omit=problem.omit, min_norm=min_norm)
+    return Operand(solution, solution.status.ndim, problem.dtype)
 
 
-def _solve(
+def solve_batch(
     X: Operand, y: Operand, weights: Operand, offset: Operand, *, omit: bool, **_: bool
 ) -> Solution:
-    designs = np.broadcast_shapes(X.batch, weights.batch)
-    batch = np.broadcast_shapes(designs, y.batch, offset.batch)
-    if not is_traced(X) and X.value.shape[-2] <= SHORT and math.prod(batch) == 1:
-        X, y, weights, offset = _padded(X, y, weights, offset)
-    (n, p), itemsize = X.value.shape[-2:], np.dtype(X.dtype).itemsize
-    careful_scratch = 4 * (n + p) * (p + 3) * itemsize
-    if omit or math.prod(designs) != 1 or math.prod(batch) <= 1:
-        rows = X, y, weights, offset
-        solved, trusted = run(_quick, *rows, lazy=True, scratch=4 * p * p * itemsize, omit=omit)
+    """`solve`, from beneath `evaluate`."""
+    batch, (n, p) = batch_shape([X, y, weights, offset]), X.value.shape[-2:]
+    X, weights = X.aligned(len(batch)), weights.aligned(len(batch))
+    rows, designs = (X, y, weights, offset), batch_shape([X, weights])
+    careful_scratch = 4 * (min(n, TALL) + p) * (p + 3)
+    if omit or designs == batch or 0 in batch:
+        solved, trusted = run(_quick, *rows, lazy=True, scratch=4 * p * p, omit=omit)
         return redo(_careful, solved, trusted, *rows, scratch=careful_scratch, omit=omit)
 
-    X, weights = X.aligned(len(batch)), weights.aligned(len(batch))
-    design, rows = _solve(X, ABSENT, weights, ABSENT, omit=False), (X, y, weights, offset)
-    basis = Operand(run(_basis, X, weights, Operand(design, len(batch))), len(batch))
-    solved, trusted = run(_on_basis, *rows, basis, lazy=True, scratch=(n + 4 * p) * itemsize)
+    design = solve_batch(X, ABSENT, weights, ABSENT, omit=False)
+    if math.prod(designs) == 1:
+        basis = Operand(run(_basis, X, weights, Operand(design, len(batch))), len(batch))
+        solved, trusted = run(_on_basis, *rows, basis, lazy=True, scratch=n + 4 * p)
+    else:
+        solved, trusted = run(_quick_response, *rows, lazy=True, scratch=4 * p * p)
     solved = redo(_careful_response, solved, trusted, *rows, scratch=careful_scratch)
-    return solved._replace(**{name: getattr(design, name) for name in _DESIGN_FIELDS})
-
-
-def _padded(X: Operand, y: Operand, weights: Operand, offset: Operand) -> list[Operand]:
-    """A short model with rows of weight 0 added, so that a new n seldom compiles anything."""
-    n = X.value.shape[-2]
-    rows = next(size for size in (64, 256, SHORT) if n <= size)
-
-    def pad(operand: Operand, core: int) -> Operand:
-        if operand.value is None:
-            return operand
-        padded = np.zeros((*operand.batch, rows, *operand.value.shape[operand.ndim + 1 :]), X.dtype)
-        padded.swapaxes(-core, -1)[..., :n] = operand.value.swapaxes(-core, -1)
-        return Operand(padded, operand.ndim, X.dtype)
-
-    weights = Operand(np.ones(n)) if weights.value is None else weights
-    return [pad(X, 2), pad(y, 1), pad(weights, 1), pad(offset, 1)]
+    return solved._replace(**{name: getattr(design, name) for name in DESIGN_FIELDS})
 
 
 def _rows(read: Callable, omit: bool) -> Rows:
-    def block_of(omit: bool) -> Block:
-        return read_block(*read(), omit=omit)
-
     _, n, p = read()[0].shape
-    if n <= TALL or partitions(read()) > 1:
-        return DenseRows(lambda: block_of(omit), n)
-    block = block_of(omit=False)
-    models = block.models
-
-    def stack(column: jax.Array) -> jax.Array:
-        return jnp.broadcast_to(column, (models, *column.shape[1:])).reshape(
-            1, -1, *column.shape[2:]
-        )
-
-    start = jnp.arange(models, dtype=jnp.int32) * n
-    blocks = min(-(-n // SPAN), max(1, (1 << 18) // (SPAN * p)))
-    return RaggedRows(
-        jax.tree.map(stack, block), start, jnp.full_like(start, n), omit, SPAN, blocks
-    )
+    if n <= TALL or partitions(read()) > 1 or not on_cpu():
+        return DenseRows(lambda: read_block(*read(), omit=omit), n)
+    runs = -(-n // min(TALL, max(RUN // p, 512)))
+    return TallRows(read_block(*read()), omit, -(-n // runs))
 
 
-def _quick(read: Callable, *, omit: bool) -> tuple[Solution, jax.Array]:
+def _quick(read: Callable, *, omit: bool) -> tuple[Solution, Array]:
     return solve_quickly(_rows(read, omit), design_only=read()[1] is None)
 
 
@@ -121,11 +90,16 @@ def _basis(X: Any, weights: Any, design: Solution) -> Basis:
 
 
 def _per_response(solution: Solution) -> Solution:
-    return solution._replace(**dict.fromkeys(_DESIGN_FIELDS))
+    return solution._replace(**dict.fromkeys(DESIGN_FIELDS))
 
 
-def _on_basis(read: Callable) -> tuple[Solution, jax.Array]:
+def _on_basis(read: Callable) -> tuple[Solution, Array]:
     solution, trusted = solve_on_basis(lambda: read_block(*read()[:4]), read()[4])
+    return _per_response(solution), trusted
+
+
+def _quick_response(read: Callable) -> tuple[Solution, Array]:
+    solution, trusted = _quick(read, omit=False)
     return _per_response(solution), trusted
 
 
@@ -147,5 +121,6 @@ def moving_rows(operands: Any, tangents: Any, omit: bool) -> tuple[Block, Block]
     dX, dy, dw, doffset = (tangent.aligned(ndim).value for tangent in tangents[:4])
     if doffset is not None:
         dy = -doffset if dy is None else dy - doffset
-    y = jnp.zeros_like(X[..., 0]) if y is None else y
+    y = xp.zeros_like(X[..., 0]) if y is None else y
+    dw = None if dw is None else xp.where(xp.isnan(weights), 0, dw)
     return read_block(X, y, weights, offset, omit=omit), Block(dX, dy, dw)

@@ -6,9 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hatrix._execution import Array, Operand, evaluate, is_traced, namespace
+from hatrix._execution import Array, ArrayLike, Operand, count, evaluate, is_traced, namespace
 from hatrix._kernel import Block, Solution, dense_perturbation, solution_tangent
 from hatrix._layouts.dense import moving_rows
+from hatrix._layouts.labels import encode
+from hatrix._layouts.problem import Problem
 from hatrix._layouts.tables import LongTable
 
 
@@ -28,8 +30,8 @@ class Grouping(NamedTuple):
 def group_rows(codes: Array, groups: int) -> Grouping:
     if is_traced(codes):
         codes = jnp.where((codes >= 0) & (codes < groups), codes, groups).astype(jnp.int32)
-        count = jnp.bincount(codes, length=groups + 1)[:groups]
-        return Grouping(codes, jnp.argsort(codes).astype(jnp.int32), count.astype(jnp.int32))
+        sizes = jnp.bincount(codes, length=groups + 1)[:groups]
+        return Grouping(codes, jnp.argsort(codes).astype(jnp.int32), sizes.astype(jnp.int32))
     # Sorting code and position as one number is several times faster than a stable argsort.
     keys = codes.astype(np.int64) << 32
     keys |= np.arange(len(codes))
@@ -38,17 +40,48 @@ def group_rows(codes: Array, groups: int) -> Grouping:
     return Grouping(codes.astype(np.int32), keys.astype(np.int32), np.diff(edges).astype(np.int32))
 
 
-def solve_groups(*rows: Operand, grouping: Grouping, omit: bool, min_norm: bool) -> Solution:
-    """`(..., groups)` solutions, for rows (X, y, weights, offset)."""
-    return evaluate(_solve, _tangent, *rows, Operand(grouping), omit=omit, min_norm=min_norm)
+def read_groups(groups: ArrayLike, num_groups: int | None, problem: Problem) -> Grouping:
+    n, total = problem.shape[0], num_groups and count("num_groups", num_groups)
+    if is_traced(groups):
+        codes: Array = jnp.asarray(groups)
+        if not total or not jnp.issubdtype(codes.dtype, jnp.integer):
+            raise TypeError(
+                "Traced groups must be integer codes, with num_groups given as a Python integer. "
+                "Get the codes outside jit, from np.unique(groups, return_inverse=True)."
+            )
+    else:
+        labels, codes = encode(groups, "groups")
+        if num_groups is None:
+            total = len(labels)
+        elif labels.dtype.kind not in "iu" or np.any((labels < 0) | (labels >= num_groups)):
+            raise ValueError(
+                f"With num_groups={num_groups}, groups must be integer codes from 0 to "
+                f"{num_groups - 1}, but they run from {labels[0]!r} to {labels[-1]!r}."
+            )
+        elif len(labels) < num_groups:
+            codes = labels[codes]
+    if codes.shape == (0,) and n == 1:  # no rows: the one that stands in for them is in no group
+        codes = np.full(1, total)
+    if codes.shape != (n,):
+        raise ValueError(
+            f"groups must have a label for each of X's {n} rows, but has shape {codes.shape}."
+        )
+    return group_rows(codes, total or 0)
+
+
+def solve_groups(problem: Problem, grouping: Grouping, min_norm: bool = False) -> Operand:
+    """`(..., groups)` solutions."""
+    operands = *problem.rows, Operand(grouping)
+    solution = evaluate(_solve, _tangent, *operands, omit=problem.omit, min_norm=min_norm)
+    return Operand(solution, solution.status.ndim, problem.dtype)
 
 
 def _solve(*operands: Operand, omit: bool, **_: bool) -> Solution:
     *rows, grouping = operands
     batch = np.broadcast_shapes(*(operand.batch for operand in operands))
-    (_, order, count), start = grouping.value, grouping.value.start
-    table = LongTable(rows, batch, order.shape[-1] / max(count.shape[-1], 1), omit, order)
-    return table.redo_carefully(*table.solve_quickly(start, count), start, count)
+    (_, order, sizes), start = grouping.value, grouping.value.start
+    table = LongTable(rows, batch, order.shape[-1] / max(sizes.shape[-1], 1), omit, order)
+    return table.redo_carefully(*table.solve_quickly(start, sizes), start, sizes)
 
 
 def _tangent(

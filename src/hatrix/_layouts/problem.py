@@ -1,9 +1,8 @@
-"""Checks the arguments that many functions share, and turns them into operands."""
+"""A `Problem` is the rows of a batch of models, with the options that say which of them count."""
 
-from typing import Any, NamedTuple
+import dataclasses
+from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from hatrix._execution import (
@@ -12,24 +11,29 @@ from hatrix._execution import (
     ArrayLike,
     Operand,
     as_arrays,
+    batch_shape,
     broadcast_batches,
     choice,
     concrete,
     data,
     execute,
     namespace,
-    working_dtype,
+    precision_of,
+    same_rows,
+    xp,
 )
+
+NanPolicy: TypeAlias = Literal["propagate", "omit", "raise"]
 
 
 class Problem(NamedTuple):
-    """The rows of a batch of models."""
+    """`X (..., n, p)`, and `y`, `weights` and `offset (..., n)`, which may be absent."""
 
     X: Operand
-    y: Operand
-    weights: Operand
-    offset: Operand
-    omit: bool
+    y: Operand = ABSENT
+    weights: Operand = ABSENT
+    offset: Operand = ABSENT
+    omit: bool = False
 
     @property
     def rows(self) -> tuple[Operand, Operand, Operand, Operand]:
@@ -42,12 +46,17 @@ class Problem(NamedTuple):
 
     @property
     def batch(self) -> tuple[int, ...]:
-        return np.broadcast_shapes(*(rows.batch for rows in self.rows))
+        return batch_shape(self.rows)
 
     @property
-    def row_bytes(self) -> int:
-        """The size of one model's design."""
-        return self.shape[0] * self.shape[1] * self.X.dtype.itemsize
+    def dtype(self) -> np.dtype:
+        """The precision of results."""
+        return self.X.dtype
+
+    def in_precision(self, dtype: np.dtype) -> "Problem":
+        """For a call whose other arguments have a say in the precision."""
+        X, y, weights, offset = (dataclasses.replace(a, dtype=dtype) for a in self.rows)
+        return Problem(X, y, weights, offset, self.omit)
 
 
 def design(X: Array, name: str = "X") -> tuple[int, int]:
@@ -86,15 +95,14 @@ def response(y: Array, n: int, axis: int, name: str = "y") -> Array:
     return y if axis in (-1, y.ndim - 1) else namespace(y).moveaxis(y, axis, -1)
 
 
-def per_row(values: Array, n: int, name: str, axis: int = -1, ndim: int = 1) -> Array:
+def per_row(values: Array | None, n: int, name: str, axis: int = -1, ndim: int = 1) -> Any:
     """One value for each row. With the `ndim` axes of y, it may be laid out like y."""
     if values is None:
         return None
-    xp = namespace(values)
     if values.ndim == 0:
-        return xp.broadcast_to(values, (n,))
+        return namespace(values).broadcast_to(values, (n,))
     if values.ndim == ndim and values.shape[axis] == n:
-        return xp.moveaxis(values, axis, -1)
+        return namespace(values).moveaxis(values, axis, -1)
     if values.shape[-1] != n:
         raise ValueError(
             f"{name} must have shape (..., {n}), one value for each row, but got {values.shape}."
@@ -102,30 +110,47 @@ def per_row(values: Array, n: int, name: str, axis: int = -1, ndim: int = 1) -> 
     return values
 
 
+def with_ones(X: Array) -> Array:
+    """X after a column of ones."""
+    arrays = namespace(X)
+    return arrays.concatenate([arrays.ones((*X.shape[:-1], 1), X.dtype), X], axis=-1)
+
+
 def read_problem(
     X: ArrayLike,
     y: ArrayLike,
-    weights: ArrayLike = None,
-    offset: ArrayLike = None,
-    nan_policy: str = "propagate",
+    weights: ArrayLike | None = None,
+    offset: ArrayLike | None = None,
+    nan_policy: NanPolicy = "propagate",
     axis: int = -1,
 ) -> Problem:
-    choice("nan_policy", nan_policy, ("propagate", "omit", "raise"))
-    X, y, weights, offset = as_arrays(X=X, y=y, weights=weights, offset=offset)
-    n, _ = design(X)
-    observed = response(y, n, axis)
-    # A plain number does not decide the precision.
-    dtype = working_dtype(X, y, *(a for a in (weights, offset) if a is not None and a.ndim))
-    weights, offset = (
-        per_row(weights, n, "weights", axis, y.ndim),
-        per_row(offset, n, "offset", axis, y.ndim),
-    )
+    """The arguments of `hx.ols`, checked."""
+    same_rows(axis, X=X, y=y, weights=weights, offset=offset)
+    arrays = as_arrays(X=X, y=y, weights=weights, offset=offset)
+    observed = response(arrays[1], design(arrays[0])[0], axis)
+    return _checked(arrays[0], observed, arrays[2], arrays[3], nan_policy, axis)
+
+
+def read_design(
+    X: ArrayLike, weights: ArrayLike | None = None, nan_policy: NanPolicy = "propagate"
+) -> Problem:
+    """A problem without a response."""
+    same_rows(-1, X=X, weights=weights)
+    rows, precisions = as_arrays(X=X, weights=weights)
+    if design(rows)[0] == 0:
+        raise ValueError(f"X has shape {rows.shape}, with no rows.")
+    return _checked(rows, None, precisions, None, nan_policy, -1)
+
+
+def _checked(X: Any, y: Any, weights: Any, offset: Any, nan_policy: str, axis: int) -> Problem:
+    choice("nan_policy", nan_policy, get_args(NanPolicy))
+    n, ndim, dtype = X.shape[-2], 1 if y is None else y.ndim, precision_of(X, y, weights, offset)
     mask = weights is not None and weights.dtype == bool
     problem = Problem(
         data(X, 2, dtype),
-        data(observed, 1, dtype),
-        data(weights, 1, np.dtype(bool) if mask else dtype),
-        data(offset, 1, dtype),
+        data(y, 1, dtype),
+        data(per_row(weights, n, "weights", axis, ndim), 1, None if mask else dtype),
+        data(per_row(offset, n, "offset", axis, ndim), 1, dtype),
         nan_policy == "omit",
     )
     named = zip(Problem._fields, problem.rows, strict=False)
@@ -137,28 +162,19 @@ def read_problem(
     return problem
 
 
-def read_design(X: ArrayLike) -> Operand:
-    (X,) = as_arrays(X=X)
-    if design(X)[0] == 0:
-        raise ValueError(f"X has shape {X.shape}, with no rows.")
-    return data(X, 2, working_dtype(X))
-
-
 def _with_unused_row(problem: Problem) -> Problem:
-    xp = namespace(problem.rows)
-    X, y = xp.zeros((1, problem.shape[1])), xp.zeros((*problem.batch, 1))
-    dtype = problem.X.dtype
-    return Problem(data(X, 2, dtype), data(y, 1, dtype), data(xp.zeros(1, bool), 1), ABSENT, False)
+    zeros, dtype = namespace(problem.rows).zeros, problem.dtype
+    X, y = zeros((1, problem.shape[1])), zeros((*problem.batch, 1))
+    return Problem(data(X, 2, dtype), data(y, 1, dtype), data(zeros(1, bool), 1))
 
 
-def _find_missing(X: Any, y: Any, weights: Any, offset: Any) -> jax.Array:
+def _find_missing(X: Array, y: Any, weights: Any, offset: Any) -> Array:
     used = True if weights is None else weights != 0
     columns = [
-        jnp.isnan(X).any(-1),
-        *(False if a is None else jnp.isnan(a) for a in (y, weights, offset)),
+        xp.isnan(X).any(-1),
+        *(xp.zeros((1, 1), bool) if a is None else xp.isnan(a) for a in (y, weights, offset)),
     ]
-    found = jnp.broadcast_arrays(*(jnp.atleast_2d(gaps & used).any(-1) for gaps in columns))
-    return jnp.stack(found, -1)
+    return xp.stack(xp.broadcast_arrays(*((gaps & used).any(-1) for gaps in columns)), -1)
 
 
 def _refuse_missing(problem: Problem) -> None:

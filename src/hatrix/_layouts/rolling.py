@@ -10,11 +10,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
-from hatrix._execution import Array, Operand, evaluate, namespace, redo, run
+from hatrix._execution import Array, Operand, evaluate, namespace, ops, redo, run, within, xp
 from hatrix._kernel import (
     Block,
     Digest,
@@ -31,7 +29,9 @@ from hatrix._kernel import (
     row_failures,
     solve_digest,
     solve_moments,
+    trailing,
 )
+from hatrix._layouts.problem import Problem
 from hatrix._layouts.tables import LongTable
 from hatrix._layouts.windows import cut, window_sums, window_tangent
 
@@ -39,21 +39,33 @@ REREAD = 1024  # a hard window of up to this many rows is read again; a longer o
 
 
 def solve_rolling(
-    *rows: Operand, window: int, min_rows: int, omit: bool, min_norm: bool
+    problem: Problem, window: int, first: int, min_rows: int, min_norm: bool
+) -> Operand:
+    """`(..., n)` solutions, for a window of at most n.
+
+    The `first` window that counts ends at that row, and each needs `min_rows` rows in use.
+    """
+    options = {
+        "window": window,
+        "first": first,
+        "min_rows": min_rows,
+        "omit": problem.omit,
+        "min_norm": min_norm,
+    }
+    solution = evaluate(_solve, window_tangent, *problem.rows, **options)
+    return Operand(solution, solution.status.ndim, problem.dtype)
+
+
+def _solve(
+    *rows: Operand, window: int, first: int, min_rows: int, omit: bool, **_: bool
 ) -> Solution:
-    """`(..., n)` solutions, for rows (X, y, weights, offset) and a window of at most n."""
-    options = {"window": window, "min_rows": min_rows, "omit": omit, "min_norm": min_norm}
-    return evaluate(_solve, window_tangent, *rows, **options)
-
-
-def _solve(*rows: Operand, window: int, min_rows: int, omit: bool, **_: bool) -> Solution:
     batch = np.broadcast_shapes(*(operand.batch for operand in rows))
     (n, p), ndim = rows[0].value.shape[-2:], len(batch)
     end = np.arange(1, n + -n % window + 1, dtype=np.int32)
-    count = np.where((end >= min_rows) & (end <= n), np.minimum(end, window), 0).astype(np.int32)
+    count = np.where((end >= first) & (end <= n), np.minimum(end, window), 0).astype(np.int32)
     stretches = _stretches(rows, window, ndim), Operand(count.reshape(-1, window), 1)
-    options = {"omit": omit, "scratch": 16 * window * (p + 2) ** 2}
-    solved, trusted = run(_quick, *stretches, **options)
+    options = {"omit": omit, "scratch": 2 * window * (p + 2) ** 2}
+    solved, trusted = run(_quick, *stretches, min_rows=min_rows, **options)
 
     short = stretches[1].value <= REREAD
     if window > REREAD:
@@ -64,7 +76,7 @@ def _solve(*rows: Operand, window: int, min_rows: int, omit: bool, **_: bool) ->
         return leaf.reshape(*batch, len(end), *leaf.shape[ndim + 2 :])
 
     solved, trusted = jax.tree.map(flatten, (solved, trusted | ~short))
-    if namespace(trusted) is jnp or not trusted.all():
+    if namespace(trusted) is not np or not trusted.all():
         table = LongTable(rows, batch, min(window, REREAD), omit)
         solved = table.redo_carefully(solved, trusted, end - count, count)
     return jax.tree.map(lambda leaf: leaf[(slice(None),) * ndim + (slice(n),)], solved)
@@ -73,83 +85,88 @@ def _solve(*rows: Operand, window: int, min_rows: int, omit: bool, **_: bool) ->
 def _stretches(rows: Sequence[Operand], window: int, ndim: int) -> Operand:
     X, y, weights, offset = (operand.aligned(ndim) for operand in rows)
     if weights.value is None:  # so that the padding has weight 0
-        weights = Operand(np.ones(X.value.shape[-2], bool), 0, bool).aligned(ndim)
-    cast = [None if a.value is None else a.value.astype(a.dtype) for a in (X, y, weights, offset)]
+        weights = Operand(np.ones(X.value.shape[-2], bool)).aligned(ndim)
+    cast = [a.widened() for a in (X, y, weights, offset)]
     pairs = [(None, None) if a is None else cut(a, ndim, window) for a in cast]
     return Operand(tuple(zip(*pairs, strict=True)), ndim + 1)
 
 
-def _quick(stretches: Any, count: jax.Array, *, omit: bool) -> tuple[Solution, Any]:
+def _quick(stretches: Any, count: Array, *, min_rows: int, omit: bool) -> tuple[Solution, Any]:
     blocks = [read_block(*rows, omit=omit) for rows in stretches]
-    models = jnp.broadcast_shapes((blocks[0].models,), count.shape[:1])[0]
-    blocks = jax.tree.map(lambda a: jnp.broadcast_to(a, (models, *a.shape[1:])), blocks)
+    models = np.broadcast_shapes((blocks[0].models,), count.shape[:1])[0]
+    blocks = jax.tree.map(lambda a: xp.broadcast_to(a, (models, *a.shape[1:])), blocks)
     # A stretch with no row in use leaves the origin at 0, which is as valid as any.
-    origin = jnp.concatenate([(first := blocks[1].first_row())[0], first[1][None]]).T[:, None]
+    origin = xp.concatenate([(first := blocks[1].first_row())[0], first[1][None]]).T[:, None]
     origin = finite(origin)
     left, right = np.tril_indices(origin.shape[-1] + 1)
 
-    def terms(block: Block) -> tuple[jax.Array, jax.Array]:
+    def terms(block: Block) -> tuple[Array, Array]:
         ones = block.ones()
-        shifted = block.kept(jnp.concatenate([block.X, block.y[..., None]], -1) - origin)
-        table = jnp.concatenate([ones[..., None], shifted], -1)
-        logs = jnp.log(jnp.where(ones > 0, block.weighted(ones), 1))[..., None]
+        shifted = block.kept(xp.concatenate([block.X, block.y[..., None]], -1) - origin)
+        table = xp.concatenate([ones[..., None], shifted], -1)
+        logs = xp.log(xp.where(ones > 0, block.weighted(ones), 1))[..., None]
         products = block.weighted(table)[..., left] * table[..., right]
-        counts = jnp.stack([ones > 0, *row_failures(block)], -1).astype(jnp.int32)
-        return jnp.concatenate([products, logs], -1), counts
+        counts = xp.stack([ones > 0, *row_failures(block)], -1).astype(xp.int32)
+        return xp.concatenate([products, logs], -1), counts
 
     sums, counts = jax.tree.map(window_sums, *map(terms, blocks))
-    windows = Operand((sums, counts, origin, count > 0), 2)
-    return run(_from_sums, windows, scratch=32 * origin.shape[-1] ** 2)
+    windows = Operand((sums, counts, origin, (count > 0) & (counts[..., 0] >= min_rows)), 2)
+    return within(_from_sums, windows, scratch=4 * origin.shape[-1] ** 2)
 
 
-def _from_sums(windows: tuple[jax.Array, ...]) -> tuple[Solution, jax.Array]:
+def _from_sums(windows: tuple[Array, ...]) -> tuple[Solution, Array]:
     sums, (nobs, non_finite, invalid), origin, due = (a.T for a in windows)
     size = len(origin) + 1
     index = np.zeros((size, size), np.int32)
     index[np.tril_indices(size)] = np.arange(size * (size + 1) // 2)
     products = sums[np.maximum(index, index.T)]
     found = Moments(Totals(nobs, products[0, 0], sums[-1]), products[0, 1:], products[1:, 1:])
-    origin = jnp.broadcast_to(origin, found.sums.shape)
+    origin = xp.broadcast_to(origin, found.sums.shape)
     solved, trusted = solve_moments(found, origin[:-1], origin[-1], span=256)
     failures = flag(non_finite > 0, Status.NON_FINITE) | flag(invalid > 0, Status.INVALID_WEIGHTS)
-    failures = jnp.where(due & (nobs > 0), failures, jnp.int32(Status.NO_ROWS))
-    return fail(solved._replace(nobs=jnp.where(due, nobs, 0)), failures), trusted | (failures != 0)
+    failures = xp.where(due, failures, np.int32(Status.NO_ROWS))
+    return fail(solved._replace(nobs=xp.where(due, nobs, 0)), failures), trusted | (failures != 0)
 
 
-def _digested(stretches: Any, held: tuple[Solution, jax.Array], *, omit: bool) -> Solution:
+def _digested(stretches: Any, held: tuple[Solution, Array], *, omit: bool) -> Solution:
     """The same heads and tails, as digests that merge in place of sums that add."""
 
     def combine(left: Digest, right: Digest) -> Digest:
-        return merge(jax.tree.map(lambda a, b: jnp.stack([a, b], 2), left, right))
+        pairs = jax.tree.map(lambda a, b: xp.stack([a, b], 2), left, right)
+        return within(merge, Operand(pairs, 2))
 
     def running(rows: Any, reverse: bool) -> Digest:
         block = read_block(*rows, omit=omit)
         shape = held[1].shape
 
-        def singly(a: jax.Array) -> jax.Array:
-            return jnp.broadcast_to(a, shape + a.shape[2:]).reshape(-1, 1, *a.shape[2:])
+        def singly(a: Array) -> Array:
+            return xp.broadcast_to(a, shape + a.shape[2:]).reshape(-1, 1, *a.shape[2:])
 
         each = digest_stably(jax.tree.map(singly, block))
         each = jax.tree.map(lambda a: a.reshape(shape + a.shape[1:]), each)
         return _scan(combine, each, reverse)
 
-    tails = jax.tree.map(lambda a: jnp.roll(a.at[:, 0].set(0), -1, 1), running(stretches[0], True))
+    tails = jax.tree.map(
+        lambda a: xp.roll(ops.with_row(a, 0, xp.zeros_like(a[:, 0]), 1), -1, 1),
+        running(stretches[0], True),
+    )
     windows = Operand(combine(tails, running(stretches[1], False)), 2)
-    return redo(solve_digest, *held, windows, scratch=32 * tails.origin.shape[-1] ** 2)
+    solved = within(solve_digest, windows)
+    return jax.tree.map(lambda a, b: xp.where(trailing(held[1], a.ndim), a, b), held[0], solved)
 
 
 def _scan(combine: Any, parts: Digest, reverse: bool) -> Digest:
     """Running merges along axis 1 by doubling, so that rounding and code stay small."""
     size = parts.nobs.shape[1]
-    position = jnp.arange(size)[::-1] if reverse else jnp.arange(size)
+    position = xp.arange(size)[::-1] if reverse else xp.arange(size)
 
-    def double(level: jax.Array, sums: Digest) -> Digest:
+    def double(level: Array, sums: Digest) -> Digest:
         reach = 1 << level
 
-        def earlier(a: jax.Array) -> jax.Array:
-            inside = jnp.expand_dims(position >= reach, (0, *range(2, a.ndim)))
-            return jnp.where(inside, jnp.roll(a, -reach if reverse else reach, 1), 0)
+        def earlier(a: Array) -> Array:
+            inside = trailing((position >= reach)[None], a.ndim)
+            return xp.where(inside, xp.roll(a, -reach if reverse else reach, 1), 0)
 
         return combine(jax.tree.map(earlier, sums), sums)
 
-    return lax.fori_loop(0, (size - 1).bit_length(), double, parts)
+    return ops.fori_loop(0, (size - 1).bit_length(), double, parts)

@@ -59,19 +59,15 @@ class DigestTree:
 class RowBuffer:
     """Collects chunks of any size, and summarizes them in blocks of one shape."""
 
-    def __init__(self, tree: DigestTree, p: int, dtype: np.dtype, omit: bool) -> None:
+    def __init__(self, tree: DigestTree, p: int, omit: bool) -> None:
         self.tree, self.omit, self.filled, self.weighted = tree, omit, 0, False
-        rows = 2 * tile_bytes() // (max(math.prod(tree.batch), 1) * (p + 2) * dtype.itemsize)
+        rows = 2 * tile_bytes() // (max(math.prod(tree.batch), 1) * (p + 2) * 8)
         self.span = max(min(SPAN, rows), 4 * (p + 2))
         self.size = self.span << max(rows // self.span, 1).bit_length() - 1
         shape = (*tree.batch, self.size)
-        self.columns = [
-            np.zeros((*shape, p), dtype),
-            np.zeros(shape, dtype),
-            np.zeros(shape, dtype),
-        ]
+        self.columns = [np.zeros((*shape, p)), np.zeros(shape), np.zeros(shape)]
 
-    def add(self, X: np.ndarray, y: np.ndarray, weights: np.ndarray | None) -> None:
+    def add(self, X: np.ndarray, y: np.ndarray, weights: Any, offset: Any) -> None:
         done, n = 0, X.shape[-2]
         self.weighted |= weights is not None
         while done < n:
@@ -79,6 +75,8 @@ class RowBuffer:
             source, target = slice(done, done + count), slice(self.filled, self.filled + count)
             self.columns[0][..., target, :] = X[..., source, :]
             self.columns[1][..., target] = y[..., source]
+            if offset is not None:
+                self.columns[1][..., target] -= offset[..., source]
             self.columns[2][..., target] = 1 if weights is None else weights[..., source]
             done, self.filled = done + count, self.filled + count
             if self.filled == self.size:
@@ -93,7 +91,7 @@ class RowBuffer:
             before = (slice(None),) * len(batch)
             return Operand(column.reshape(shape)[(*before, slice(blocks))], len(batch) + 1)
 
-        scratch = 3 * self.span * self.columns[0].shape[-1] * self.columns[0].itemsize
+        scratch = 3 * self.span * self.columns[0].shape[-1]
         rows, options = [*map(cut, self.columns)], {"scratch": scratch, "omit": self.omit}
         if self.filled < self.size:  # a short stream need not compile both ways
             self.tree.add(run(_digest_stably, *rows, **options))

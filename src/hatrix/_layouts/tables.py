@@ -4,8 +4,6 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from hatrix._execution import (
@@ -19,6 +17,7 @@ from hatrix._execution import (
     redo,
     require_memory,
     run,
+    xp,
 )
 from hatrix._kernel import RaggedRows, Solution, read_block, solve_carefully, solve_quickly
 
@@ -40,15 +39,15 @@ class LongTable:
         order: Array = None,
     ) -> None:
         n, p = rows[0].value.shape[-2:]
-        members, self.row_bytes = math.prod(batch), (p + 2) * np.dtype(rows[0].dtype).itemsize
-        require_memory(members * n * self.row_bytes, "The rows", "Fit fewer responses at a time.")
+        members = math.prod(batch)
+        require_memory(8 * members * n * (p + 2), "The rows", "Fit fewer responses at a time.")
         stack = _stack_traced if is_traced(rows, order) else _stack_on_host
-        self.columns = [Operand(stack(column, batch, order)) for column in rows]
+        self.columns = [column.holding(stack(column, batch, order), 0) for column in rows]
         self.firsts = (np.arange(members, dtype=np.int32) * n).reshape(*batch, 1)
         # A range wastes half a block on average, and each block costs about as much as 16 rows.
         span = 16 if typical < 24 else 32 if typical < 128 else 256
         self.options = {"omit": omit, "span": span, "blocks": max(8, (1 << 17) // (span * (p + 2)))}
-        self.scratch = 4 * (p + 3) * self.row_bytes + (self.row_bytes * 256 if span > 32 else 0)
+        self.scratch = (p + 2) * (4 * (p + 3) + (256 if span > 32 else 0))
 
     def _ranges(self, start: Array, count: Array) -> list[Operand]:
         start = self.firsts + start
@@ -71,7 +70,7 @@ def _rows(*tile: Any, omit: bool, span: int, blocks: int) -> RaggedRows:
     return RaggedRows(read_block(*columns), start, count, omit, span, blocks)
 
 
-def _quick(*tile: Any, **options: Any) -> tuple[Solution, jax.Array]:
+def _quick(*tile: Any, **options: Any) -> tuple[Solution, Array]:
     return solve_quickly(_rows(*tile, **options))
 
 
@@ -83,16 +82,16 @@ def _stack_traced(column: Operand, batch: tuple[int, ...], order: Array) -> Arra
     if column.value is None:
         return None
     core = column.value.shape[column.ndim :]
-    values = jnp.broadcast_to(column.value, batch + core)
+    values = xp.broadcast_to(column.value, batch + core)
     if order is not None:
-        index = jnp.broadcast_to(order, batch + core[:1])
-        index = jnp.expand_dims(index, range(index.ndim, values.ndim))
-        values = jnp.take_along_axis(values, index, len(batch), mode="promise_in_bounds")
+        index = xp.broadcast_to(order, batch + core[:1])
+        index = xp.expand_dims(index, range(index.ndim, values.ndim))
+        values = xp.take_along_axis(values, index, len(batch), mode="promise_in_bounds")
     return values.reshape(-1, *core[1:])
 
 
 def _stack_on_host(column: Operand, batch: tuple[int, ...], order: Array) -> Array:
-    """The table's length is a power of four, so few are compiled. Its tail is never touched."""
+    """The table's length is a power of four, so few are compiled. Its tail is never used."""
     if column.value is None:
         return None
     n, *width = core = column.value.shape[column.ndim :]
@@ -100,7 +99,7 @@ def _stack_on_host(column: Operand, batch: tuple[int, ...], order: Array) -> Arr
     length = (
         4 ** math.ceil(math.log(max(used, 1024), 4)) if used < 1 << 24 else used + -used % (1 << 22)
     )
-    table = aligned_empty((length, *width), column.dtype)
+    table = aligned_empty((length, *width), float if column.real else column.value.dtype)
     target = table[:used].reshape(*batch, *core)
     source = column.aligned(len(batch)).value
     before = (slice(None),) * len(batch)

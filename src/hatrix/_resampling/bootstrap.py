@@ -21,16 +21,14 @@ from hatrix._execution import (
     choice,
     concrete,
     data,
-    einsum,
     execute,
     namespace,
     require_memory,
 )
 from hatrix._inference.estimate import Estimate
-from hatrix._inference.linear import is_estimable
 from hatrix._inference.numerics import only, positive
-from hatrix._inference.sandwich import fitted_block, leverages
-from hatrix._kernel import Solution, finite, is_double, length, row_products
+from hatrix._inference.sandwich import leverages
+from hatrix._kernel import Solution, finite, length, row_products
 from hatrix._layouts import solve
 from hatrix._layouts.problem import read_problem
 from hatrix._resampling import shuffles

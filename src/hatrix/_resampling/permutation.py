@@ -23,23 +23,18 @@ from hatrix._execution import (
     choice,
     count,
     data,
-    einsum,
     execute,
     namespace,
     require_memory,
     tile_bytes,
 )
-from hatrix._fitting.fit import Fit, linear_rows
+from hatrix._fitting.fit import Fit
 from hatrix._fitting.likelihood import per_model
-from hatrix._fitting.projection import orthonormal_basis
 from hatrix._inference.estimate import Estimate
-from hatrix._inference.linear import is_estimable, loadings
 from hatrix._inference.numerics import only, positive, root
-from hatrix._inference.sandwich import fitted_block
 from hatrix._kernel import (
     Solution,
     finite,
-    is_double,
     length,
     orthonormalize,
     over_triangle,

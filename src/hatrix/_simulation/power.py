@@ -25,7 +25,7 @@ from hatrix._execution import (
 from hatrix._fitting.fit import Fit
 from hatrix._inference.estimate import Estimate
 from hatrix._inference.numerics import only, positive
-from hatrix._kernel import epsilon, finite
+from hatrix._kernel import finite
 from hatrix._simulation.sampling import GaussianDesign
 from hatrix._simulation.truth import read_truth
 

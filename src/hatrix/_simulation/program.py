@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from hatrix._execution import compile_for_threads, tile_bytes, tile_options
+from hatrix._execution import make_room_for_a_program, tile_bytes, tile_options
 from hatrix._simulation.traces import (
     digest,
     follow,
@@ -119,7 +119,8 @@ def _compile(code: _Code, size: int, device: Any) -> Callable:
     seed, first, *numbers = inputs[code.constants :]
     shapes = inputs[: code.constants], seed, first, tuple(numbers)
     lowered = jax.jit(tile, in_shardings=where, out_shardings=where).lower(*shapes)
-    return compile_for_threads(lowered, options)
+    make_room_for_a_program()
+    return lowered.compile(options)
 
 
 def _round_up(number: int) -> int:

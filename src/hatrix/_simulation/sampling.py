@@ -19,10 +19,9 @@ from jax import lax
 from hatrix._distributions.draws import chi_squares, normals, numbered, read_reps, read_seed
 from hatrix._execution import ArrayLike, Operand, as_arrays, broadcast_batches, count, data, execute
 from hatrix._fitting.fit import Fit
-from hatrix._fitting.ols import is_min_norm
 from hatrix._inference.estimate import Estimate
 from hatrix._inference.numerics import root
-from hatrix._kernel import Solution, Status, epsilon, finite, flag, total
+from hatrix._kernel import Solution, Status, finite, flag, total
 from hatrix._simulation.truth import Truth, read_parameters, read_truth, with_parameters
 
 _CONSTANT = ("aliased", "centered", "scale", "nobs", "log_weight")  # the same in every replicate

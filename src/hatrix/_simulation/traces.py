@@ -16,10 +16,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.custom_batching import custom_vmap
 from jax.extend import core
 
-from hatrix._execution import once
+from hatrix._execution import ops
 
 _PLAIN = int, str, bytes, types.NoneType, core.Primitive
 _dtype_name = functools.cache(str)  # NumPy takes microseconds, and a trace has many values
@@ -119,7 +118,9 @@ def with_flat_draws(trace: core.Jaxpr) -> core.Jaxpr:
 
         @jax.jit
         def flat(key: jax.Array) -> jax.Array:
-            return once(jax.random.normal(key, (result.size,), result.dtype)).reshape(result.shape)
+            return ops.once(jax.random.normal(key, (result.size,), result.dtype)).reshape(
+                result.shape
+            )
 
         known = jax.make_jaxpr(usual)(key).eqns
         if [(s.primitive, digest(s.params)) for s in known] != [
@@ -143,20 +144,11 @@ def follow(trace: core.Jaxpr, random: set[core.Var]) -> tuple[int, list[bool]]:
             continue
         random.update(step.outvars)
         largest = max([largest, *(nbytes(result.aval) for result in step.outvars)])
-        if step.primitive is not _batching_rule():  # the kernel makes its own tiles
-            for inner in core.jaxprs_in_params(step.params):
-                alike = len(inner.invars) == len(flags)
-                inputs = {v for i, v in enumerate(inner.invars) if not alike or flags[i]}
-                largest = max(largest, follow(inner, inputs)[0])
+        for inner in core.jaxprs_in_params(step.params):
+            alike = len(inner.invars) == len(flags)
+            inputs = {v for i, v in enumerate(inner.invars) if not alike or flags[i]}
+            largest = max(largest, follow(inner, inputs)[0])
     return largest, among(trace.outvars)
-
-
-@functools.cache
-def _batching_rule() -> core.Primitive:
-    """The primitive of a function that has a `vmap` rule of its own."""
-    function = custom_vmap(lambda x: x)
-    function.def_vmap(lambda size, batched, x: (x, *batched))
-    return jax.make_jaxpr(function)(0.0).eqns[-1].primitive
 
 
 def nbytes(value: Any) -> int:

@@ -14,10 +14,9 @@ from hatrix._execution import (
     broadcast_batches,
     data,
     execute,
-    working_dtype,
+    precision_of,
 )
 from hatrix._inference.numerics import only, positive, root
-from hatrix._inference.sandwich import fitted_block
 from hatrix._kernel import (
     FAILED,
     Solution,
@@ -54,7 +53,7 @@ def read_parameters(coef: ArrayLike, sigma2: ArrayLike, p: int, *design: Array) 
         raise TypeError("sigma2 must be the variance of the errors, but got None.")
     # A plain number does not decide the precision.
     arrays = (a for a in (*design, coef, sigma2) if a is not None)
-    dtype = working_dtype(*(a for a in arrays if a.ndim or isinstance(a, jax.Array)))
+    dtype = precision_of(*(a for a in arrays if a.ndim or isinstance(a, jax.Array)))
     return [data(coef, 1, dtype), data(sigma2, 0, dtype)]
 
 

@@ -1,15 +1,49 @@
-"""Run an elementwise function as one long vector loop, whatever the shape of its arguments."""
+"""Elementwise functions: as one long vector loop, and with derivatives that are known."""
 
 import functools
 import operator
 from collections.abc import Callable, Sequence
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
+from jax.custom_derivatives import SymbolicZero
+
+from hatrix._execution.engine import ops
 
 
-def flattened(function: Callable[..., Array]) -> Callable[..., Array]:
+def elementwise(function: Callable, linearize: Callable, flatten: bool) -> Callable:
+    """`function`, with the rule `linearize(*arguments) -> (value, index -> partial derivative)`.
+
+    Only perturbed arguments have their partial computed, and reverse mode stores nothing else.
+    """
+    traced = jax.custom_jvp(_flattened(function) if flatten else function)
+
+    def rule(primals: Sequence[Array], tangents: Sequence[Any]) -> tuple[Array, Array]:
+        value, partial = linearize(*primals)
+        terms = [
+            partial(index) * tangent
+            for index, tangent in enumerate(tangents)
+            if not isinstance(tangent, SymbolicZero)
+        ]
+        return value, sum(terms, start=jnp.zeros_like(value))
+
+    traced.defjvp(rule, symbolic_zeros=True)
+    return lambda *arguments: (traced if ops.FUSES else function)(*arguments)
+
+
+def partial_derivative(function: Callable, arguments: Sequence[Any], index: int) -> Array:
+    """Elementwise, from a single forward pass."""
+
+    def along(x: Array) -> Array:
+        return function(*arguments[:index], x, *arguments[index + 1 :])
+
+    return jax.jvp(along, (arguments[index],), (jnp.ones_like(arguments[index]),))[1]
+
+
+def _flattened(function: Callable[..., Array]) -> Callable[..., Array]:
     """`function` evaluated on raveled arguments, under `vmap` too. It has no derivative rule.
 
     XLA's CPU compiler vectorises only the last axis, so a t tail of shape (n, 5) measured three

@@ -1,19 +1,26 @@
-"""The dtype boundary: what users pass becomes NumPy or JAX arrays of one working precision.
+"""What users pass becomes NumPy or JAX arrays, with the precision that their results will have.
 
-All-NumPy calls stay NumPy, uncast and uncopied, and are computed in their own precision whatever
-JAX's x64 flag says. One JAX array or tracer makes the whole call follow JAX's rules.
+All-NumPy calls stay NumPy, uncast and uncopied, whatever JAX's x64 flag says. One JAX array or
+tracer makes the whole call follow JAX's rules.
 """
 
-from typing import Any, TypeAlias
+import itertools
+from collections.abc import Sequence
+from typing import Any, Protocol, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-Array: TypeAlias = Any
-"""A `numpy.ndarray` or a `jax.Array`, whichever kind the caller passed."""
+Array: TypeAlias = np.ndarray | jax.Array
+"""Whichever kind the caller passed."""
 
-ArrayLike: TypeAlias = Any
+
+class _Convertible(Protocol):
+    def __array__(self) -> Any: ...
+
+
+ArrayLike: TypeAlias = Array | _Convertible | Sequence[Any] | float
 """Anything that holds real numbers: an array, nested lists, a data frame or one of its columns."""
 
 
@@ -35,14 +42,35 @@ def concrete(value: ArrayLike, name: str, remedy: str) -> np.ndarray:
         raise TypeError(f"{name} needs concrete values, but got traced ones. {remedy}") from None
 
 
-def as_arrays(**named: ArrayLike) -> list[Array]:
+def as_arrays(**named: ArrayLike | None) -> list[Any]:
     """Each argument as an array of real numbers or booleans. None stays None."""
     return [None if value is None else _as_array(value, name) for name, value in named.items()]
 
 
-def working_dtype(*arrays: Array) -> np.dtype:
-    """The precision in which to compute with these arrays: float32 or float64."""
-    dtypes = [array.dtype for array in arrays if array is not None]
+def same_rows(axis: int = 0, **named: Any) -> None:
+    """Refuse pandas objects whose rows have different labels, as they would be matched by position.
+
+    In any frame but `X`, the observations lie on `axis`. Numbered columns count as unlabelled.
+    """
+    indexes = {}
+    for name, value in named.items():
+        if hasattr(value, "iloc") and hasattr(value, "axes"):
+            across = value.ndim == 2 and name != "X" and axis in (1, -1)
+            if not across or type(value.columns).__name__ != "RangeIndex":
+                indexes[name] = value.axes[across]
+    for (first, index), (name, other) in itertools.pairwise(indexes.items()):
+        if len(index) == len(other) and not index.equals(other):
+            raise ValueError(
+                f"The indexes of {first} and {name} differ, so their rows may not be the same "
+                f"observations. Align them, as with {name}.loc[{first}.index], or pass "
+                f"{name}.to_numpy() to match them by position."
+            )
+
+
+def precision_of(*given: Array | None) -> np.dtype:
+    """The precision of results from these arrays: float32 or float64. A plain number has no say."""
+    arrays = [a for a in given if a is not None and (a.ndim or isinstance(a, jax.Array))]
+    dtypes = [array.dtype for array in arrays]
     floats = [dtype for dtype in dtypes if jnp.issubdtype(dtype, jnp.floating)]
     narrow = bool(floats) and all(dtype.itemsize <= 4 for dtype in floats)
     if namespace(arrays) is jnp:
@@ -54,7 +82,7 @@ def working_dtype(*arrays: Array) -> np.dtype:
 
 
 def _is_native(array: Array) -> bool:
-    return array is not None and array.dtype.isnative and array.dtype.itemsize <= 8
+    return array.dtype.isnative and array.dtype.itemsize <= 8
 
 
 def _as_array(value: ArrayLike, name: str) -> Array:

@@ -1,0 +1,86 @@
+"""Which engine runs a tile function on arrays in host memory.
+
+Work starts on NumPy, and a program is compiled once the work that it has been given would have paid
+for the compiling. No rule that cannot see later calls does better than twice the best in hindsight.
+Work is counted and never timed, so that a script gives the same bits each time it runs.
+"""
+
+import dataclasses
+import functools
+import os
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+import numpy as np
+
+from hatrix._execution.hardware import on_cpu
+from hatrix._execution.options import choice
+
+Function = TypeVar("Function", bound=Callable)
+
+# Seconds, from `bench/engines.py`. Operators are not counted, so the first two stand for them too.
+CALL = 4e-6  # what NumPy loses to compiled code in each counted call,
+ELEMENT = 2e-9  # and in each number that such a call makes
+COMPILE = 0.05  # what compiling takes for any program,
+COMPILE_CALL = 2e-3  # and for each counted call,
+MOST_CALLS = 300  # of which those past this many are the repeats of a loop
+
+
+def forced_engine() -> str | None:
+    """`"numpy"` or `"jax"`, where hatrix has no choice."""
+    name = os.environ.get("HATRIX_ENGINE")
+    if name:
+        choice("HATRIX_ENGINE", name, ("numpy", "jax"))
+    return name or (None if on_cpu() else "jax")
+
+
+def needs_autodiff(function: Function) -> Function:
+    """Mark a tile function that only the JAX engine can run."""
+    function.needs_autodiff = True  # type: ignore[attr-defined]
+    return function
+
+
+class Meter:
+    """NumPy, with a count of the calls made to it and of the numbers that they make."""
+
+    def __init__(self) -> None:
+        self.calls = self.elements = 0
+
+    def __getattr__(self, name: str) -> Any:
+        function = getattr(np, name)
+        if not callable(function) or isinstance(function, type):
+            return function
+
+        def counted(*arguments: Any, **options: Any) -> Any:
+            result = function(*arguments, **options)
+            self.calls += 1
+            if isinstance(result, np.ndarray) and result.base is None:
+                self.elements += result.size
+            return result
+
+        setattr(self, name, counted)
+        return counted
+
+
+@dataclasses.dataclass
+class Account:
+    """What one program would have saved so far, and what it would cost to compile."""
+
+    per_tile: float = 0.0
+    per_model: float = 0.0
+    price: float | None = None
+    saved: float = 0.0
+
+    def assess(self, meter: Meter, models: int) -> None:
+        self.per_tile, self.per_model = CALL * meter.calls, ELEMENT * meter.elements / models
+        self.price = COMPILE + COMPILE_CALL * min(meter.calls, MOST_CALLS)
+
+    def charge(self, tiles: int, models: int) -> bool:
+        """Add a call's work, and say whether to compile now."""
+        self.saved += tiles * self.per_tile + models * self.per_model
+        return self.price is not None and self.saved >= self.price
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def account(program: Hashable) -> Account:
+    return Account()

@@ -1,0 +1,170 @@
+"""The primitives of the JAX engine. `on_numpy` has the same names."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from hatrix._execution.arrays import Array
+from hatrix._execution.hardware import on_cpu
+from hatrix._execution.sharding import vary_like
+
+FUSES = True
+"""Whether a chain of elementwise steps runs as one loop, so that writing a product out pays."""
+
+UNROLLED = 11
+"""Up to this many columns, loops over columns are written out; past it a matrix product wins."""
+
+stop_gradient, scan, while_loop, fori_loop = (
+    lax.stop_gradient,
+    lax.scan,
+    lax.while_loop,
+    lax.fori_loop,
+)
+
+
+def cond(condition: Array, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
+    """Only one of two computations, whose results must have the same shapes."""
+    return lax.cond(condition, if_true, if_false)
+
+
+def einsum(subscripts: str, *operands: Array) -> Array:
+    """`jnp.einsum` at full precision."""
+    return jnp.einsum(subscripts, *operands, precision="highest")
+
+
+def once(values: Array) -> Array:
+    """The same values, computed once and not again for each element that uses them.
+
+    XLA copies any chain of cheap operations into all its consumers, but stops at a division. JAX
+    0.10 removes `optimization_barrier` before that is decided. Integers must be below 2**24.
+    """
+    if jnp.issubdtype(values.dtype, jnp.floating):
+        return values / jnp.where(jnp.isnan(values), 2, 1).astype(values.dtype)
+    return once(values.astype(jnp.float32)).astype(values.dtype)
+
+
+def alike(values: Array) -> Array:
+    """The same values, cut to one model's where the engine can see that all models' are equal."""
+    return values
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=[1])
+def _fused_sums(terms: Sequence[Array], axis: int) -> list[Array]:
+    terms = list(jnp.broadcast_arrays(*terms))
+    zeros = [np.zeros((), term.dtype) for term in terms]
+    return lax.reduce(
+        terms,
+        zeros,
+        lambda left, right: [a + b for a, b in zip(left, right, strict=True)],
+        [axis % terms[0].ndim],
+    )
+
+
+@_fused_sums.defjvp
+def _(axis: int, primals: Any, tangents: Any) -> tuple[list[Array], list[Array]]:
+    return _fused_sums(*primals, axis), [t.sum(axis) for t in jnp.broadcast_arrays(*tangents[0])]
+
+
+def sums(terms: Sequence[Array], axis: int = -1) -> list[Array]:
+    """The sum of each term, in one loop that reads their common inputs once and stores no term."""
+    if not on_cpu():  # a joint sum can need more shared memory than a GPU allows one kernel
+        return [term.sum(axis) for term in jnp.broadcast_arrays(*terms)]
+    return _fused_sums(terms, axis)
+
+
+def fold(operation: str, values: Array, axis: int) -> Array:
+    """Reduce an axis by a ufunc. Written out, a short one fuses with the steps that feed it."""
+    combine = getattr(jnp, operation)
+    if not 0 < values.shape[axis] <= UNROLLED:
+        return combine.reduce(values, axis)
+    return once(functools.reduce(combine, jnp.unstack(values, axis=axis)))
+
+
+def cross_products(X: Array, y: Array, origin: Array, weights: Array | None) -> Array:
+    """`(p+2, p+2, b)`: AᵀWA for A = [X − origin, y − origin, 1], without the rows of weight 0.
+
+    The shapes are `X (b, m, p)`, `y (b, m)`, `origin (b, p+1)` and `weights (b, m)`.
+    """
+    shifted = jnp.concatenate([X, y[..., None]], -1) - origin[:, None]
+    left = table = jnp.concatenate([shifted, jnp.ones_like(y)[..., None]], -1)
+    if weights is not None:
+        table = jnp.where(weights[..., None] != 0, table, 0)
+        left = table if weights.dtype == bool else weights[..., None] * table
+    return einsum("bmi,bmj->ijb", left, table)
+
+
+def sum_over(function: Callable[[Array], Any], nodes: Array, like: Array) -> Any:
+    """Σ function(node) over the first axis of `nodes`, for an elementwise function.
+
+    Each value that the function returns has the shape of `like`.
+    """
+
+    def add(total: Any, node: Array) -> tuple[Any, None]:
+        return jax.tree.map(jnp.add, total, function(node)), None
+
+    nodes = jnp.asarray(nodes, like.dtype)
+    zeros = jax.tree.map(lambda _: jnp.zeros_like(like), jax.eval_shape(function, nodes[0]))
+    return lax.scan(add, zeros, nodes)[0]
+
+
+def accumulate(part: Callable[[Array], Any], steps: Array, merge: Callable, *like: Any) -> Any:
+    """`part(0)`, `part(1)`, … merged leaf by leaf. `like` are the arrays that it reads."""
+    part = jax.jit(part)
+    zeros = jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), jax.eval_shape(part, steps))
+    return lax.fori_loop(
+        jnp.zeros_like(steps),
+        steps,
+        lambda i, found: jax.tree.map(merge, found, part(i)),
+        vary_like(zeros, like),
+    )
+
+
+def row_at(values: Array, index: Array | int) -> Array:
+    """`values[index]`, for an index that is in range."""
+    return lax.dynamic_index_in_dim(values, index, keepdims=False, allow_negative_indices=False)
+
+
+def with_row(values: Array, index: Array | int, row: Array, axis: int = 0) -> Array:
+    """The values, with `row` at `index` on an axis."""
+    return lax.dynamic_update_index_in_dim(jnp.asarray(values), row, index, axis)
+
+
+def window_at(values: Array, start: Array | int, size: int, axis: int = 0) -> Array:
+    """`size` consecutive entries of an axis."""
+    return lax.dynamic_slice_in_dim(values, start, size, axis)
+
+
+def windows_at(values: Array, starts: Array, size: int) -> Array:
+    """`(len(starts), size, ...)`: consecutive rows from each start."""
+    return jax.vmap(lambda start: lax.dynamic_slice_in_dim(values, start, size))(starts)
+
+
+def segment_sum(values: Array, owners: Array, count: int, ordered: bool = False) -> Array:
+    """`(count, ...)`: the sum of the rows that each owner has. Owners out of range are dropped."""
+    return jax.ops.segment_sum(values, owners, count, indices_are_sorted=ordered)
+
+
+def segment_max(values: Array, owners: Array, count: int, ordered: bool = False) -> Array:
+    """Like `segment_sum`, for the largest of values that are not negative."""
+    return jnp.maximum(jax.ops.segment_max(values, owners, count, indices_are_sorted=ordered), 0)
+
+
+def leading_half(values: Array) -> Array:
+    """Float64 values rounded to 26 bits, so that a product of two is exact."""
+    return lax.reduce_precision(values, 11, 25)
+
+
+def each_matrix(function: Callable[..., Any], *matrices: Array) -> Any:
+    """Apply a function of `xp.linalg` to matrices `(b, ., .)`.
+
+    On a CPU they go one at a time. A batched LAPACK call makes one of XLA's threads wait for the
+    others, and hangs when they all do that.
+    """
+    if on_cpu():
+        return lax.map(lambda each: function(*each), matrices)
+    return function(*matrices)

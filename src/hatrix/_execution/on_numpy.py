@@ -1,0 +1,199 @@
+"""The primitives of the NumPy engine. `on_jax` has the same names, and says what each does."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+FUSES, UNROLLED = False, 0
+_CACHED = 1 << 16  # numbers in a buffer that stays in the second-level cache
+
+
+def stop_gradient(values: Any) -> Any:
+    return values
+
+
+once = stop_gradient
+
+
+def cond(condition: Any, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
+    return if_true() if condition else if_false()
+
+
+def while_loop(unfinished: Callable, step: Callable, state: Any) -> Any:
+    while unfinished(state):
+        state = step(state)
+    return state
+
+
+def fori_loop(start: Any, stop: Any, step: Callable, state: Any) -> Any:
+    for i in range(start, stop):
+        state = step(i, state)
+    return state
+
+
+def scan(step: Callable, state: Any, items: Any, reverse: bool = False, unroll: int = 1) -> Any:
+    leaves, tree = jax.tree.flatten(items)
+    order, outputs = slice(None, None, -1 if reverse else 1), []
+    for item in zip(*(leaf[order] for leaf in leaves), strict=True):
+        state, output = step(state, tree.unflatten(item))
+        outputs.append(output)
+    if not outputs or outputs[0] is None:
+        return state, None
+    return state, jax.tree.map(lambda *rows: np.stack(rows), *outputs[order])
+
+
+def einsum(subscripts: str, *operands: np.ndarray) -> np.ndarray:
+    """Products of two arrays go to BLAS, which `np.einsum` finds only after a slow search."""
+    if len(operands) != 2:
+        return np.einsum(subscripts, *operands, optimize="greedy")
+    left, right = operands
+    plan = _plan(subscripts, left.shape, right.shape)
+    if plan is None:
+        return np.einsum(subscripts, left, right)
+    (left_order, left_shape), (right_order, right_shape), (shape, order) = plan
+    left = left.transpose(left_order).reshape(left_shape)
+    right = right.transpose(right_order).reshape(right_shape)
+    return (left @ right).reshape(shape).transpose(order)
+
+
+@functools.lru_cache(maxsize=4096)
+def _plan(subscripts: str, *shapes: tuple[int, ...]) -> tuple | None:
+    """How to lay two arrays out for one `matmul`, and its result. None if that would not pay."""
+    inputs, result = subscripts.split("->")
+    spare = [
+        len(s) - len(t.replace("...", "")) for t, s in zip(inputs.split(","), shapes, strict=True)
+    ]
+    dots = "".join(map(chr, range(945, 945 + max(spare))))
+    left, right = (
+        t.replace("...", dots[len(dots) - k :])
+        for t, k in zip(inputs.split(","), spare, strict=True)
+    )
+    result = result.replace("...", dots)
+    a, b = (
+        dict(zip(names, s, strict=True)) for names, s in zip((left, right), shapes, strict=True)
+    )
+    summed = [c for c in left if c not in result]
+    if sorted(summed) != sorted(c for c in right if c not in result):
+        return None
+    # An axis that only one array has in full belongs to its matrices, and needs no loop.
+    rows = [c for c in result if a.get(c, 1) != 1 and b.get(c, 1) == 1]
+    columns = [c for c in result if b.get(c, 1) != 1 and a.get(c, 1) == 1]
+    loop = [c for c in result if c not in rows + columns]
+    size = {c: a[c] if a.get(c, 1) != 1 else b.get(c, 1) for c in result + left}
+    m, k, n = (math.prod(size[c] for c in group) for group in (rows, summed, columns))
+    if any(a[c] != b[c] for c in summed) or (m * k * n <= 32 and min(m, n) == 1):
+        return None
+
+    def layout(names: str, *groups: list[str]) -> list[int]:
+        order = [names.index(c) for group in groups for c in group if c in names]
+        return order + [i for i in range(len(names)) if i not in order]
+
+    count, found = math.prod(size[c] for c in loop), loop + rows + columns
+    return (
+        (layout(left, loop, rows, summed), (count, m, k)),
+        (layout(right, loop, summed, columns), (count, k, n)),
+        ([size[c] for c in found], [found.index(c) for c in result]),
+    )
+
+
+def alike(values: np.ndarray) -> np.ndarray:
+    return values[:1] if len(values) > 1 and (values == values[:1]).all() else values
+
+
+def sums(terms: Sequence[np.ndarray], axis: int = -1) -> list[np.ndarray]:
+    terms = np.broadcast_arrays(*terms)
+    if axis == -1 and terms[0].shape[-1] < 256:  # NumPy is slow to start each short sum
+        return [term @ np.ones(term.shape[-1]) for term in terms]
+    return [term.sum(axis) for term in terms]
+
+
+def fold(operation: str, values: np.ndarray, axis: int) -> np.ndarray:
+    combine = getattr(np, operation)
+    if axis == -1 and 0 < values.shape[-1] < 12 and values.size > 2048:
+        return functools.reduce(combine, (values[..., j] for j in range(values.shape[-1])))
+    return combine.reduce(values, axis)
+
+
+def cross_products(X: Any, y: Any, origin: Any, weights: Any) -> np.ndarray:
+    models, rows, p = X.shape
+    step = min(models, max(1, _CACHED // (rows * (p + 2))))
+    # NumPy's inner loop must be long: over the rows if there are few columns.
+    narrow = p < 24
+    buffer = np.empty((step, p + 2, rows)) if narrow else np.empty((step, rows, p + 2)).mT
+    found, buffer[:, -1] = np.empty((models, p + 2, p + 2)), 1
+    for start in range(0, models, step):
+        own = slice(start, start + step)
+        left = table = buffer[: len(found[own])]
+        np.subtract(X[own].mT, origin[own, :p, None], out=table[:, :p])
+        np.subtract(y[own], origin[own, p:], out=table[:, p])
+        if weights is not None:
+            table[:, -1] = 1
+            np.copyto(table, 0, where=weights[own, None] == 0)
+            left = table if weights.dtype == bool else table * weights[own, None]
+        np.matmul(left, table.mT, out=found[own])
+    return np.ascontiguousarray(found.transpose(1, 2, 0))
+
+
+def sum_over(function: Callable[[np.ndarray], Any], nodes: np.ndarray, like: np.ndarray) -> Any:
+    """As many nodes at a time as stay in the cache, on a new leading axis."""
+    step = max(1, (1 << 14) // max(like.size, 1))
+    columns = np.moveaxis(nodes, 0, -1).reshape(*nodes.shape[1:], -1, *[1] * like.ndim)
+    before = (slice(None),) * (nodes.ndim - 1)
+
+    def part(i: int) -> Any:
+        values = function(columns[(*before, slice(i * step, (i + 1) * step))])
+        return jax.tree.map(lambda a: a.sum(0), values)
+
+    return accumulate(part, -(-len(nodes) // step), np.add)
+
+
+def accumulate(part: Callable[[Any], Any], steps: Any, merge: Callable, *like: Any) -> Any:
+    found = part(0)
+    for i in range(1, steps):
+        found = jax.tree.map(merge, found, part(i))
+    return found
+
+
+def row_at(values: np.ndarray, index: Any) -> np.ndarray:
+    return values[index]
+
+
+def with_row(values: np.ndarray, index: Any, row: np.ndarray, axis: int = 0) -> np.ndarray:
+    values = np.array(values)
+    values.swapaxes(0, axis)[index] = np.expand_dims(row, axis).swapaxes(0, axis)[0]
+    return values
+
+
+def window_at(values: np.ndarray, start: Any, size: int, axis: int = 0) -> np.ndarray:
+    return values.swapaxes(0, axis)[start : start + size].swapaxes(0, axis)
+
+
+def windows_at(values: np.ndarray, starts: np.ndarray, size: int) -> np.ndarray:
+    return values.take(starts[:, None] + np.arange(size), 0)
+
+
+def _segments(merge: np.ufunc, values: Any, owners: Any, count: int, ordered: bool = False) -> Any:
+    if not ordered:
+        order = np.argsort(owners, kind="stable")
+        values, owners = values[order], owners[order]
+    edges = np.searchsorted(owners, np.arange(count + 1))
+    found, present = np.zeros((count, *values.shape[1:]), values.dtype), edges[1:] > edges[:-1]
+    if present.any():
+        found[present] = merge.reduceat(values[: edges[-1]], edges[:-1][present])
+    return found
+
+
+segment_sum = functools.partial(_segments, np.add)
+segment_max = functools.partial(_segments, np.maximum)
+
+
+def leading_half(values: np.ndarray) -> np.ndarray:
+    return ((values.view(np.int64) + (1 << 26)) >> 27 << 27).view(np.float64)
+
+
+def each_matrix(function: Callable[..., Any], *matrices: np.ndarray) -> Any:
+    return function(*matrices)

@@ -1,0 +1,185 @@
+"""A JAX primitive that computes in float64, whatever the caller's x64 mode.
+
+To JAX's transformations it is one operation on the caller's own types. Each of them turns it into
+the same primitive around another function, and float64 appears only when that is lowered.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from hatrix._execution.dtypes import is_inexact, store, widen
+from hatrix._execution.engine import jax_engine
+from hatrix._execution.hardware import make_room_for_a_program
+
+Flags = tuple[bool, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Step:
+    """A function of arrays that gives a list of them, and what each transformation makes of it."""
+
+    def __call__(self, *arrays: Any) -> list[Any]:
+        """The results in float64, from arguments in any precision."""
+        raise NotImplementedError
+
+    def stored(self, index: int) -> np.dtype:
+        """The type in which the caller gets a floating-point result."""
+        raise NotImplementedError
+
+    bits = 23
+    """How many bits of a result that is stored as a pair go in its first part."""
+
+    def eagerly(self, *arrays: Any) -> list[Any]:
+        with jax_engine():
+            return _program(self)(*arrays)
+
+    def lowered(self, *arrays: Any) -> list[Any]:
+        return _program(self)(*arrays)
+
+    def result_types(self, *types: Any) -> list[Any]:
+        with jax_engine():
+            return jax.make_jaxpr(_program(self))(*types).out_avals
+
+    def mapped(self, arrays: Sequence[Any], axes: tuple[int | None, ...]) -> tuple[list, list]:
+        results = call(_Mapped(self, axes), *arrays)
+        return results, [0] * len(results)
+
+    def tangents(
+        self, arrays: Sequence, results: Sequence, moving: Flags, changes: Sequence
+    ) -> list:
+        """The tangent of each floating-point result, from those of the `moving` arguments."""
+        return call(_Tangent(self, moving, tuple(map(is_inexact, results))), *arrays, *changes)
+
+
+def call(step: Step, *arrays: Any) -> list[Any]:
+    return _primitive.bind(*arrays, step=step)
+
+
+def merged(flags: Flags, chosen: Sequence[Any], others: Sequence[Any]) -> list[Any]:
+    """One list, from the items at its flagged places and the items at the others."""
+    sources = iter(others), iter(chosen)
+    return [next(sources[flag]) for flag in flags]
+
+
+def where(flags: Sequence[bool], items: Sequence[Any], wanted: bool = True) -> list[Any]:
+    return [item for flag, item in zip(flags, items, strict=True) if flag == wanted]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Mapped(Step):
+    step: Step
+    axes: tuple[int | None, ...]
+
+    def __call__(self, *arrays: Any) -> list[Any]:
+        return jax.vmap(self.step.__call__, self.axes)(*arrays)
+
+    def stored(self, index: int) -> np.dtype:
+        return self.step.stored(index)
+
+    @property
+    def bits(self) -> int:  # type: ignore[override]
+        return self.step.bits
+
+
+@dataclasses.dataclass(frozen=True)
+class _Tangent(Step):
+    """Takes a step's arguments, and then the tangents of those that are `moving`."""
+
+    step: Step
+    moving: Flags
+    inexact: Flags
+
+    def __call__(self, *arrays: Any) -> list[Any]:
+        values = [widen(a) for a in arrays]
+        point, changes = values[: len(self.moving)], values[len(self.moving) :]
+
+        def function(*moved: Any) -> list[Any]:
+            arguments = merged(self.moving, moved, where(self.moving, point, False))
+            return where(self.inexact, self.step(*arguments))
+
+        return jax.jvp(function, where(self.moving, point), changes)[1]
+
+    def stored(self, index: int) -> np.dtype:
+        return self.step.stored(where(self.inexact, range(len(self.inexact)))[index])
+
+
+@dataclasses.dataclass(frozen=True)
+class _Transposed(Step):
+    """Takes the arguments in which a step is not `linear`, and the cotangents that are `given`."""
+
+    step: Step
+    linear: Flags
+    given: Flags
+    types: tuple[Any, ...]
+
+    bits = 15  # JAX adds cotangents in float32, which the spare bits keep exact
+
+    def __call__(self, *arrays: Any) -> list[Any]:
+        fixed, cotangents = arrays[: -sum(self.given)], arrays[-sum(self.given) :]
+
+        def function(*changes: Any) -> list[Any]:
+            return where(self.given, self.step(*merged(self.linear, changes, fixed)))
+
+        like = [ad.zeros_like_aval(aval.update(dtype=np.dtype(float))) for aval in self.types]
+        return list(jax.linear_transpose(function, *like)([widen(a) for a in cotangents]))
+
+    def stored(self, index: int) -> np.dtype:
+        return self.types[index].dtype
+
+
+@functools.lru_cache(maxsize=1024)
+def _program(step: Step) -> Callable:
+    def hatrix(*arrays: Any) -> list[Any]:
+        make_room_for_a_program()
+        results = map(jnp.asarray, step(*arrays))
+        return [
+            store(a, step.stored(i) if is_inexact(a) else a.dtype, step.bits)
+            for i, a in enumerate(results)
+        ]
+
+    return jax.jit(hatrix)
+
+
+def _lower(context: Any, *arguments: Any, step: Step) -> Any:
+    with jax_engine():
+        return mlir.lower_fun(step.lowered)(context, *arguments)
+
+
+def _jvp(arrays: Sequence[Any], tangents: Sequence[Any], *, step: Step) -> tuple[list, list]:
+    results = call(step, *arrays)
+    moving = tuple(type(t) is not ad.Zero and is_inexact(t) for t in tangents)
+    inexact = tuple(map(is_inexact, results))
+    found = [None] * sum(inexact)
+    if any(moving) and any(inexact):
+        found = step.tangents(arrays, results, moving, where(moving, tangents))
+    changes = merged(inexact, found, [None] * len(results))
+    zeros = (ad.Zero(jax.typeof(result).to_tangent_aval()) for result in results)
+    return results, [zero if t is None else t for t, zero in zip(changes, zeros, strict=True)]
+
+
+def _transpose(cotangents: Sequence[Any], *arrays: Any, step: Step) -> list[Any]:
+    linear = tuple(map(ad.is_undefined_primal, arrays))
+    given = tuple(type(cotangent) is not ad.Zero for cotangent in cotangents)
+    if not any(given):
+        return [None] * len(arrays)
+    transposed = _Transposed(step, linear, given, tuple(a.aval for a in where(linear, arrays)))
+    found = call(transposed, *where(linear, arrays, False), *where(given, cotangents))
+    return merged(linear, found, [None] * len(arrays))
+
+
+_primitive = Primitive("hatrix")
+_primitive.multiple_results = True
+_primitive.def_impl(lambda *arrays, step: step.eagerly(*arrays))
+_primitive.def_abstract_eval(lambda *types, step: step.result_types(*types))
+mlir.register_lowering(_primitive, _lower)
+batching.primitive_batchers[_primitive] = lambda arrays, axes, step: step.mapped(arrays, (*axes,))
+ad.primitive_jvps[_primitive] = _jvp
+ad.primitive_transposes[_primitive] = _transpose

@@ -1,0 +1,84 @@
+"""A batch of estimates, and how a statistic is applied to one."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from hatrix._execution import (
+    ArrayLike,
+    Operand,
+    Result,
+    as_arrays,
+    broadcast_batches,
+    data,
+    execute,
+    namespace,
+    static,
+)
+from hatrix._inference.estimate import Estimate
+from hatrix._layouts import per_row
+
+
+class Estimates(Result):
+    """The part of a `Fit` that statistics read."""
+
+    _estimate: Estimate
+    _dtype: np.dtype = static()
+    ginv: str = static(default="drop")
+    """The generalized inverse: `"drop"` or `"min_norm"`."""
+    cov_type: str = static(default="classical")
+    """The kind of covariance behind every test and interval."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The batch shape."""
+        return self._estimate.solution.status.shape
+
+    @property
+    def num_columns(self) -> int:
+        """p, the number of columns of the design."""
+        return self._estimate.solution.coef.shape[-1]
+
+
+def require_fit(fit: Any, name: str = "fit") -> Estimates:
+    if not isinstance(fit, Estimates):
+        raise TypeError(f"{name} must be a Fit, as hx.ols returns, but got {type(fit).__name__}.")
+    return fit
+
+
+def precision_of_fit(fit: Estimates) -> np.dtype:
+    """That of its results. A NumPy fit that has entered JAX follows JAX's rules."""
+    return fit._dtype if namespace(fit) is np else jax.dtypes.canonicalize_dtype(fit._dtype)
+
+
+def operand_of(fit: Estimates) -> Operand:
+    return Operand(fit._estimate, len(fit.shape), fit._dtype)
+
+
+def apply(fit: Estimates, statistic: Callable, *operands: Operand, **options: Any) -> Any:
+    """`statistic(estimate, *operands, **options)` for each model of a fit."""
+    if operands:
+        given = {f"argument {i + 1}": operand.batch for i, operand in enumerate(operands)}
+        broadcast_batches(fit=fit.shape, **given)
+    return execute(statistic, operand_of(fit), *operands, **options)
+
+
+def linear_rows(fit: Estimates, L: ArrayLike, name: str) -> Operand:
+    """Rows `(..., k, p)` to multiply the coefficients with. A vector is one row."""
+    (rows,) = as_arrays(**{name: L})
+    if rows is None or rows.ndim == 0 or rows.shape[-1] != fit.num_columns:
+        raise ValueError(
+            f"{name} must have shape (..., rows, {fit.num_columns}), with a column for each "
+            f"coefficient (the intercept too), but got {np.shape(rows)}."
+        )
+    operand = data(rows[None] if rows.ndim == 1 else rows, 2, fit._dtype)
+    broadcast_batches(**{"the fit": fit.shape, name: operand.batch})
+    return operand
+
+
+def beside(rows: Operand, values: ArrayLike | None, name: str) -> Operand:
+    """One value for each of these rows, or None."""
+    (array,) = as_arrays(**{name: values})
+    return data(per_row(array, rows.value.shape[-2], name), 1, rows.dtype)
