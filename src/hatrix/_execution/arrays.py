@@ -87,7 +87,7 @@ def _is_native(array: Array) -> bool:
 
 def _as_array(value: ArrayLike, name: str) -> Array:
     if isinstance(value, jax.Array) or (isinstance(value, list | tuple) and _holds_jax(value)):
-        array: Array = value if isinstance(value, jax.Array) else jnp.asarray(value)
+        array: Any = value if isinstance(value, jax.Array) else jnp.asarray(value)
     elif isinstance(value, np.ma.MaskedArray):
         array = np.where(np.ma.getmaskarray(value), np.nan, np.asarray(value))
     elif hasattr(value, "toarray"):

@@ -106,7 +106,7 @@ class HostLoop:
 
     def _numpy_tile(self, models: Models, arrays: Any = np) -> Any:
         with numpy_engine(arrays):
-            values = self.tree.unflatten([source.for_numpy(models) for source in self.sources])
+            values = jax.tree.unflatten(self.tree, [s.for_numpy(models) for s in self.sources])
             return jax.tree.map(lambda a: store(a, self.stored), self.tile(lambda: values))
 
     def _on_numpy(self, size: int, first: Any) -> Any:
@@ -158,4 +158,4 @@ class HostLoop:
         starts = range(0, count, size)
         with progress_bar(count, "models") as advance:
             for_each(work, starts, min(workers, len(starts)))
-        return tree.unflatten(outputs)
+        return jax.tree.unflatten(tree, outputs)

@@ -19,15 +19,15 @@ FUSES = True
 UNROLLED = 11
 """Up to this many columns, loops over columns are written out; past it a matrix product wins."""
 
-stop_gradient, scan, while_loop, fori_loop = (
-    lax.stop_gradient,
-    lax.scan,
-    lax.while_loop,
-    lax.fori_loop,
-)
+stop_gradient = lax.stop_gradient
+scan: Callable[..., Any] = lax.scan
+while_loop: Callable[..., Any] = lax.while_loop
+fori_loop: Callable[..., Any] = lax.fori_loop
 
 
-def cond(condition: Array, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
+def cond(
+    condition: Array | np.bool_, if_true: Callable[[], Any], if_false: Callable[[], Any]
+) -> Any:
     """Only one of two computations, whose results must have the same shapes."""
     return lax.cond(condition, if_true, if_false)
 
@@ -85,13 +85,41 @@ def fold(operation: str, values: Array, axis: int) -> Array:
     return once(functools.reduce(combine, jnp.unstack(values, axis=axis)))
 
 
+def contract(*factors: Array) -> Array:
+    """`(k, b)`: the product of arrays that broadcast to `(k, q, b)`, summed over q."""
+    return fold("add", functools.reduce(jnp.multiply, factors), 1)
+
+
+def models_last(matrices: Array) -> Array:
+    """The same `(q, q, b)` matrices, stored so that a loop over the models is quick."""
+    return matrices
+
+
+def subtract_outer(table: Array, multiples: Array, row: Array, j: Array) -> Array:
+    """`table (q, q, b)` less `multiples (q, b)` of `row (q, b)`, from its rows after the j-th.
+
+    In column j they are subtracted from 0, times 1. The table may be overwritten.
+    """
+    index = jnp.arange(len(table), dtype=jnp.int32)[:, None]
+    own_column = (index[:, None] > j) & (index[None] == j)
+    return jnp.where(own_column, -multiples[:, None], table - multiples[:, None] * row[None])
+
+
+def from_quarters(a: Array, b: Array | None, c: Array | None, d: Array) -> Array:
+    """The matrices [[a, b], [c, d]], with the model axis last. None stands for zeros."""
+    b = jnp.zeros_like(a, shape=(len(a), *d.shape[1:])) if b is None else b
+    c = jnp.zeros_like(a, shape=(len(d), *a.shape[1:])) if c is None else c
+    return jnp.concatenate([jnp.concatenate([a, b], 1), jnp.concatenate([c, d], 1)])
+
+
 def cross_products(X: Array, y: Array, origin: Array, weights: Array | None) -> Array:
     """`(p+2, p+2, b)`: AᵀWA for A = [X − origin, y − origin, 1], without the rows of weight 0.
 
     The shapes are `X (b, m, p)`, `y (b, m)`, `origin (b, p+1)` and `weights (b, m)`.
     """
     shifted = jnp.concatenate([X, y[..., None]], -1) - origin[:, None]
-    left = table = jnp.concatenate([shifted, jnp.ones_like(y)[..., None]], -1)
+    table = jnp.concatenate([shifted, jnp.ones_like(y)[..., None]], -1)
+    left: Array = table
     if weights is not None:
         table = jnp.where(weights[..., None] != 0, table, 0)
         left = table if weights.dtype == bool else weights[..., None] * table
@@ -112,7 +140,9 @@ def sum_over(function: Callable[[Array], Any], nodes: Array, like: Array) -> Any
     return lax.scan(add, zeros, nodes)[0]
 
 
-def accumulate(part: Callable[[Array], Any], steps: Array, merge: Callable, *like: Any) -> Any:
+def accumulate(
+    part: Callable[[Array], Any], steps: Array | np.int32, merge: Callable, *like: Any
+) -> Any:
     """`part(0)`, `part(1)`, … merged leaf by leaf. `like` are the arrays that it reads."""
     part = jax.jit(part)
     zeros = jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), jax.eval_shape(part, steps))

@@ -39,7 +39,7 @@ def scan(step: Callable, state: Any, items: Any, reverse: bool = False, unroll: 
     leaves, tree = jax.tree.flatten(items)
     order, outputs = slice(None, None, -1 if reverse else 1), []
     for item in zip(*(leaf[order] for leaf in leaves), strict=True):
-        state, output = step(state, tree.unflatten(item))
+        state, output = step(state, jax.tree.unflatten(tree, item))
         outputs.append(output)
     if not outputs or outputs[0] is None:
         return state, None
@@ -118,24 +118,59 @@ def fold(operation: str, values: np.ndarray, axis: int) -> np.ndarray:
     return combine.reduce(values, axis)
 
 
+def contract(*factors: np.ndarray) -> np.ndarray:
+    return np.einsum(",".join(["kqb"] * len(factors)) + "->kb", *factors)
+
+
+def models_last(matrices: np.ndarray) -> np.ndarray:
+    return np.ascontiguousarray(matrices)
+
+
+def subtract_outer(table: np.ndarray, multiples: Any, row: Any, j: Any) -> np.ndarray:
+    later = table[j + 1 :]
+    later -= multiples[j + 1 :, None] * row
+    np.negative(multiples[j + 1 :], out=later[:, j])
+    return table
+
+
+def from_quarters(a: Any, b: Any, c: Any, d: Any) -> np.ndarray:
+    half, size = len(a), len(a) + len(d)
+    whole = np.empty((a.shape[-1], size, size)).transpose(1, 2, 0)  # as matrix products like it
+    whole[:half, :half], whole[half:, half:] = a, d
+    whole[:half, half:], whole[half:, :half] = (0 if part is None else part for part in (b, c))
+    return whole
+
+
 def cross_products(X: Any, y: Any, origin: Any, weights: Any) -> np.ndarray:
     models, rows, p = X.shape
     step = min(models, max(1, _CACHED // (rows * (p + 2))))
-    # NumPy's inner loop must be long: over the rows if there are few columns.
-    narrow = p < 24
-    buffer = np.empty((step, p + 2, rows)) if narrow else np.empty((step, rows, p + 2)).mT
-    found, buffer[:, -1] = np.empty((models, p + 2, p + 2)), 1
+    shifted, others = np.empty((step, rows, p)), np.ones((step, 2, rows))
+    found = np.empty((models, p + 2, p + 2))
+    # NumPy is slow to start a loop, so the origin is subtracted from several rows in each.
+    run = max(k for k in range(1, min(rows, 256 // p + 1) + 1) if rows % k == 0)
     for start in range(0, models, step):
         own = slice(start, start + step)
-        left = table = buffer[: len(found[own])]
-        np.subtract(X[own].mT, origin[own, :p, None], out=table[:, :p])
-        np.subtract(y[own], origin[own, p:], out=table[:, p])
+        size = len(out := found[own])
+        A, B, point = shifted[:size], others[:size], origin[own, None]
+        if X.strides[1:] == (8 * p, 8) and run > 3:
+            runs = (size, -1, run * p)
+            np.subtract(X[own].reshape(runs), np.tile(point[..., :p], run), out=A.reshape(runs))
+        else:
+            np.subtract(X[own], point[..., :p], out=A)
+        np.subtract(y[own], point[..., p], out=B[:, 0])
+        left, weighted = A, B
         if weights is not None:
-            table[:, -1] = 1
-            np.copyto(table, 0, where=weights[own, None] == 0)
-            left = table if weights.dtype == bool else table * weights[own, None]
-        np.matmul(left, table.mT, out=found[own])
-    return np.ascontiguousarray(found.transpose(1, 2, 0))
+            unused = weights[own] == 0
+            A[unused], B[:, 1] = 0, ~unused
+            np.copyto(B[:, 0], 0, where=unused)
+            if weights.dtype != bool:
+                left, weighted = A * weights[own, :, None], B * weights[own, None]
+        np.matmul(left.mT, A, out=out[:, :p, :p])
+        np.matmul(weighted, A, out=out[:, p:, :p])
+        out[:, p:, p:] = np.vecdot(weighted[:, :, None], B[:, None])
+    found[:, :p, p:] = found[:, p:, :p].mT
+    found = found.transpose(1, 2, 0)
+    return found if p > 16 else models_last(found)
 
 
 def sum_over(function: Callable[[np.ndarray], Any], nodes: np.ndarray, like: np.ndarray) -> Any:

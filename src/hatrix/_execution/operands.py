@@ -32,7 +32,7 @@ class Operand:
         shapes = {leaf.shape[: self.ndim] for leaf in jax.tree.leaves(self.value)}
         return shapes.pop() if len(shapes) == 1 else np.broadcast_shapes(*shapes)
 
-    def map(self, function: Callable[[Array], Array], ndim: int | None = None) -> "Operand":
+    def map(self, function: Callable[..., Any], ndim: int | None = None) -> "Operand":
         return self.holding(jax.tree.map(function, self.value), ndim)
 
     def holding(self, value: Any, ndim: int | None = None) -> "Operand":

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from hatrix._execution.arrays import Array
 from hatrix._execution.dtypes import DOUBLE, store
 from hatrix._execution.engine import stored_as
 from hatrix._execution.operands import Operand, pick
@@ -55,7 +56,7 @@ def map_tiles(
     steps = -(-count // limit)
 
     def tile(start: Any, size: int) -> Any:
-        def take(leaf: jax.Array) -> jax.Array:
+        def take(leaf: jax.Array) -> Array:
             if leaf.shape[: len(batch)] != batch:
                 return pick(leaf, start + jnp.arange(size), batch, jnp)
             flat = leaf.reshape(count, *leaf.shape[len(batch) :])
@@ -113,7 +114,7 @@ def redo_tiles(
         place = (i * size + jnp.arange(size, dtype=i.dtype))[None]
         index = jnp.take_along_axis(pending, jnp.minimum(place, totals[:, None] - 1), 1)
 
-        def take(leaf: jax.Array) -> jax.Array:
+        def take(leaf: jax.Array) -> Array:
             if leaf.shape[: len(batch)] != batch:
                 return pick(leaf, (index + length * jnp.arange(lanes)[:, None]).ravel(), batch, jnp)
             core = leaf.shape[len(batch) :]

@@ -152,8 +152,8 @@ def solve_on_basis(read: Callable[[], Block], basis: Basis) -> tuple[Solution, A
         (square,) = ops.sums([block.weighted(values) * values])
         shift = found[-1] / design.totals.weight
         effects = found[:-2] - shift * design.constant_effects
-        leak = found[-2] - shift * design.constant_rss
-        return Projected(effects, leak, origin + shift, square - found[-1] * shift, square)
+        with_constant = found[-2] - shift * design.constant_rss
+        return Projected(effects, with_constant, origin + shift, square - found[-1] * shift, square)
 
     def project_residual(coef: Array) -> Projected:
         return project(accurate_residual(block.kept(block.X), read().y, coef.T, basis.bound), 0.0)

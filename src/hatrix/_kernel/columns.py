@@ -35,14 +35,14 @@ def is_fused(p: int) -> bool:
 def diagonal(matrix: Array) -> Array:
     """`(q, b)` from `(q, q, b)`."""
     q, _, models = matrix.shape
-    return matrix.reshape(q * q, models)[:: q + 1]
+    return matrix.reshape(q * q, models)[:: q + 1] if ops.FUSES else matrix.diagonal().T
 
 
 def times(matrix: Array, vector: Array, axis: int) -> Array:
     """Contract `vector (p, b)` with one axis of `matrix (p, p, b)`, which may be shared."""
     if matrix.shape[-1] == 1:
         return ops.einsum("ji,jb->ib" if axis == 0 else "ij,jb->ib", matrix[..., 0], vector)
-    return total(matrix * xp.expand_dims(vector, 1 - axis), axis)
+    return ops.contract(matrix if axis else matrix.swapaxes(0, 1), vector[None])
 
 
 def is_narrow(X: Array, other: Array) -> bool:

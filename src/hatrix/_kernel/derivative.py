@@ -69,7 +69,7 @@ def dense_perturbation(
     if is_narrow(X, y) and X.shape[-1] > FUSED:  # column by column, or XLA stores a copy of X
         X = xp.stack([finite(column) for column in xp.unstack(rows.X, axis=-1)], -1)
     dX, dy, dw, _ = changes
-    w: Array = rows.weights
+    w: Any = rows.weights
     if w is not None:
         w, dw = valid_weights(rows, dw)
     if dw is not None:  # at constant rank, a row that would raise the rank cannot enter
@@ -174,18 +174,12 @@ def solution_tangent(solution: Solution, change: Perturbation, min_norm: bool) -
         turn = S * half
         inverse = -ops.einsum("...ki,...ij->...kj", T, turn)
         effects = effects - xp.where(solution.aliased, 0, column_products(turn, solution.effects))
-    return Solution(
-        inverse=inverse,
-        aliased=None,
-        centered=None,
-        amplification=None,
-        baseline=None,
-        coef=xp.where(good[..., None], coef, 0),
-        effects=xp.where(good[..., None], effects, 0),
-        rss=xp.where(good, rss, 0),
-        mss=xp.where(good, change.tss - rss, 0),
-        scale=None,
-        nobs=None,
-        log_weight=change.log_weight,
-        status=None,
-    )
+    changes: dict[str, Any] = dict.fromkeys(Solution._fields) | {
+        "inverse": inverse,
+        "coef": xp.where(good[..., None], coef, 0),
+        "effects": xp.where(good[..., None], effects, 0),
+        "rss": xp.where(good, rss, 0),
+        "mss": xp.where(good, change.tss - rss, 0),
+        "log_weight": change.log_weight,
+    }
+    return Solution(**changes)

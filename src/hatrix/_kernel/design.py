@@ -1,13 +1,25 @@
-"""The factor of a well-conditioned design, from its moments."""
+"""The factor of a well-conditioned design, from its moments.
+
+`docs/accuracy.md` derives the error estimate, with the names that are used here.
+"""
 
 from typing import Any, NamedTuple
 
 from hatrix._execution import Array, ops, xp
 from hatrix._kernel.columns import diagonal, every, total
-from hatrix._kernel.eliminate import eliminate
-from hatrix._kernel.limits import TOLERANCE, in_range, rank_tolerance
+from hatrix._kernel.eliminate import combined, eliminate
+from hatrix._kernel.limits import (
+    CHANCE,
+    EXACT_RANK_TOLERANCE,
+    MARGIN,
+    TOLERANCE,
+    in_range,
+    rank_tolerance,
+)
 from hatrix._kernel.moments import Moments, Totals
 from hatrix._kernel.solution import scale_null_vectors
+
+GOLDEN = 0.6180339887498949  # its multiples make shares in no simple ratio, which will not cancel
 
 
 class FactoredDesign(NamedTuple):
@@ -36,18 +48,22 @@ class FactoredDesign(NamedTuple):
     trusted: Array
 
 
-def factor_design(moments: Moments, origin: Array, error: float) -> FactoredDesign:
+def factor_design(moments: Moments, origin: Array, error: float) -> tuple[FactoredDesign, Array]:
     """Factor XᵀX = C + N·x̄x̄ᵀ without forming the sum, which would round the centred part C away.
 
     Eliminating in C gives combinations u of the columns whose centred parts are orthogonal, with
     squared length d and mean μ. Only the constant still ties them together. If the earlier columns
     fit it with coefficients h and residual sum of squares s, then u − μh is orthogonal to them
     all, with squared length d + μ²s. An intercept, wherever it stands, has d = 0 and leaves s = 0.
+
+    Cross-products show that a column is aliased only to half the digits. So the design is `trusted`
+    only if the rows confirm that Xu = 0 for the second result `(p, b)`, a mixture of null vectors.
     """
     sums, products, weight = moments.sums[:-1], moments.products[:-1, :-1], moments.totals.weight
     shift, spread = sums / weight, diagonal(products)
     mean, central = origin + shift, products - sums[:, None] * shift[None]
     found = eliminate(central, spread, len(sums))
+    lengths = xp.sqrt(xp.maximum(diagonal(central), 0) + weight * mean**2)
 
     def step(fit: tuple[Array, Array], column: Any) -> tuple[Any, Any]:
         (h, s), (u, d, mu) = fit, column
@@ -55,32 +71,45 @@ def factor_design(moments: Moments, origin: Array, error: float) -> FactoredDesi
         safe = xp.where(square == 0, 1, square)
         length = xp.sqrt(safe)
         fit = h + u * (mu * s / safe), xp.where(square == 0, s, s * (d / safe))
-        return fit, (u / length, mu * s / length, square)
+        return fit, (u * (1 / length), mu * s / length, square)
 
     pivots = xp.where(found.skipped, 0, found.pivots)
-    columns = found.vectors, pivots, total(found.vectors * mean[None], 1)
+    columns = found.vectors, pivots, ops.contract(found.vectors, mean[None])
     start = xp.zeros_like(mean), weight + xp.zeros_like(mean[0])
     (h, s), (vectors, effects, squares) = ops.scan(step, start, columns)
-
-    # The only columns that are aliased here are exactly 0, or constant beside an exact intercept.
-    aliased, lengths = squares == 0, xp.sqrt(xp.maximum(diagonal(central), 0) + weight * mean**2)
-    flat = (spread == 0) & (sums == 0) & (moments.products[-1, :-1] == 0)
-    empty, exact = flat & (mean == 0), flat & every(flat | ~found.skipped)
+    aliased, terms = squares == 0, ops.contract(xp.abs(vectors), lengths[None])
     centered = ~every(~found.skipped | aliased)
-    cancelled = total(vectors * vectors * spread[None], 1)
+
+    # Each column of Q has squared length 1, and a rounding error of `error` times what cancelled.
     # Where dummies add up to the constant, means enter only through h, hence to first order.
+    cancelled = combined(vectors, spread)
     cancelled = xp.where(centered, xp.sqrt(cancelled * found.cancelled / squares), cancelled)
     cancelled = xp.where(aliased, 0, cancelled)
-    terms = total(xp.abs(vectors) * lengths[None], 1)
-    noise = (16 * error) ** 2 * found.cancelled[:, None] * spread[None]
-    clear = (
-        (error * cancelled < TOLERANCE / 2)
-        & (terms < 0.25 / rank_tolerance())
-        & (~found.skipped | every(found.cross * found.cross <= noise, 1))
-    )
-    sound = empty | (in_range(lengths * lengths) & xp.where(aliased, exact, clear))
-    return FactoredDesign(
-        vectors=xp.where(aliased[:, None], scale_null_vectors(vectors, terms), vectors),
+    accurate = (error * cancelled < TOLERANCE / 2) & (MARGIN * rank_tolerance() * terms < 1)
+    # A skipped combination is taken as constant, so it must vary with no later column.
+    flat = (spread == 0) & (sums == 0) & (moments.products[-1, :-1] == 0)
+    varying = ops.contract(found.cross, found.cross, 1 / xp.where(spread > 0, spread, 1)[None])
+    constant = varying <= (CHANCE * error) ** 2 * len(sums) * found.cancelled
+    empty = flat & (mean == 0)
+    sound = aliased | (accurate & (constant | ~found.skipped))
+    sound = empty | (sound & in_range(lengths * lengths))
+
+    def with_null_vectors() -> tuple[Array, Array]:
+        # A term that adds only rounding to a null vector would steer the minimum-norm solution.
+        varies = (
+            xp.abs(vectors) * xp.sqrt(spread)[None]
+            > CHANCE * error * xp.sqrt(found.cancelled)[:, None]
+        )
+        noise = xp.where(varies | (spread == 0)[None], 0, vectors)
+        null = vectors - noise + ops.contract(noise, mean[None])[:, None] * h[None]
+        matters = xp.abs(null) * lengths[None] >= EXACT_RANK_TOLERANCE * terms[:, None]
+        null = scale_null_vectors(xp.where(matters, null, 0), terms)
+        shares = xp.where(aliased & ~empty, 1 + xp.arange(len(sums))[:, None] * GOLDEN % 1, 0)
+        return xp.where(aliased[:, None], null, vectors), total(shares[:, None] * null)
+
+    factor, mixture = ops.cond(aliased.any(), with_null_vectors, lambda: (vectors, 0 * lengths))
+    design = FactoredDesign(
+        vectors=factor,
         aliased=aliased,
         centered=centered,
         constant_coef=h,
@@ -93,3 +122,6 @@ def factor_design(moments: Moments, origin: Array, error: float) -> FactoredDesi
         totals=moments.totals,
         trusted=every(sound) & in_range(weight) & xp.isfinite(moments.totals.log_weight),
     )
+    # A constant column beside an exact intercept needs no confirmation.
+    evident = every(flat | ~found.skipped)
+    return design, xp.where(design.trusted & ~evident, mixture, 0)

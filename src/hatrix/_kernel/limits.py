@@ -22,6 +22,13 @@ EXACT_RANK_TOLERANCE = 16 * EPSILON
 """Covers a derived column saved with 15 digits, and keeps millisecond timestamps one apart."""
 
 
+MARGIN = 4
+"""The quick solver decides nothing that lies within this factor of the rank tolerance."""
+
+CHANCE = 16
+"""A cross-product counts as 0 if it is within this many times its estimated rounding error."""
+
+
 def is_single() -> bool:
     """Whether the user's data were stored in float32."""
     return precision() == np.float32

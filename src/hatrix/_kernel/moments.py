@@ -84,7 +84,9 @@ def _by_loops(block: Block, x_origin: Array, y_origin: Array) -> tuple[Array, ..
     q = len(columns)
     # Each loop keeps its sums in registers, which hold those of about 6 columns.
     groups = np.array_split(range(q), 1 if q <= 6 else -(-q // 4))
-    pairs, products, sums = [], [], []
+    pairs: list[tuple[int, int]] = []
+    products: list[Array] = []
+    sums: list[Array] = []
     for g, left in enumerate(groups):
         for right in groups[: g + 1]:
             these = [(i, j) for i in left for j in right if j <= i]

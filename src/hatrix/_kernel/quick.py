@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 
-from hatrix._execution import Array, xp
-from hatrix._kernel.columns import diagonal, times, total
+from hatrix._execution import Array, ops, xp
+from hatrix._kernel.columns import diagonal, every, row_products, times, total
 from hatrix._kernel.design import factor_design
 from hatrix._kernel.exact import accurate_residual
-from hatrix._kernel.limits import sum_error
+from hatrix._kernel.limits import EXACT_RANK_TOLERANCE, sum_error
 from hatrix._kernel.moments import Moments, ResponseMoments, moments, response_moments
 from hatrix._kernel.response import Projected, solve_response
 from hatrix._kernel.rows import Block, Rows
@@ -26,8 +26,12 @@ def solve_quickly(rows: Rows, *, design_only: bool = False) -> tuple[Solution, A
         spread = diagonal(found.products)[:-1] / mean_weight
         return rows.sum(_residual_moments, x_origin, coef, xp.abs(x_origin) + xp.sqrt(spread))
 
+    def image(vector: Array) -> Array:
+        return rows.sum(_squared_image, vector)
+
     reread = None if design_only else residual_moments
-    return solve_moments(found, x_origin, y_origin, rows.span, reread, design_only=design_only)
+    origin = x_origin, y_origin
+    return solve_moments(found, *origin, rows.span, reread, image, design_only=design_only)
 
 
 def solve_moments(
@@ -36,24 +40,41 @@ def solve_moments(
     y_origin: Array,
     span: int,
     residual_moments: Callable[[Array], ResponseMoments] | None = None,
+    image: Callable[[Array], Array] | None = None,
     *,
     design_only: bool = False,
 ) -> tuple[Solution, Array]:
-    """Like `solve_quickly`, from moments that were summed `span` rows at a time."""
+    """Like `solve_quickly`, from moments that were summed `span` rows at a time.
+
+    Where the rows can be read again, `residual_moments(β)` are those of y − Xβ, and `image(u)` is
+    ‖Xu‖².
+    """
     error = sum_error(span)
-    design = factor_design(found, x_origin, error)
+    design, null = factor_design(found, x_origin, error)
+    confirmed = every(null == 0)
+    if image is not None:
+        limit, evident = EXACT_RANK_TOLERANCE**2, confirmed
+        confirmed = ops.cond(
+            evident.all(), lambda: evident, lambda: evident | (image(null) <= limit)
+        )
+    design = design._replace(trusted=design.trusted & confirmed)
 
     def project(y: ResponseMoments, origin: Array | float) -> Projected:
         shift = y.sum / found.totals.weight
         cross = y.cross - found.sums[:-1] * shift
-        leak = -total(design.constant_coef * cross, 0)
+        with_constant = -total(design.constant_coef * cross, 0)
         effects = xp.where(design.aliased, 0, times(design.vectors, cross, 1))
-        return Projected(effects, leak, origin + shift, y.square - y.sum * shift, y.square)
+        return Projected(effects, with_constant, origin + shift, y.square - y.sum * shift, y.square)
 
     y = ResponseMoments(found.products[-1, :-1], found.sums[-1], found.products[-1, -1])
     again = None if residual_moments is None else lambda coef: project(residual_moments(coef), 0.0)
     solution, trusted = solve_response(design, project(y, y_origin), again, error, from_gram=True)
     return solution, design.trusted if design_only else trusted
+
+
+def _squared_image(block: Block, vector: Array) -> Array:
+    image = block.kept(row_products(block.X, vector.T))
+    return ops.sums([block.weighted(image) * image])[0]
 
 
 def _residual_moments(block: Block, x_origin: Array, coef: Array, bound: Array) -> ResponseMoments:

@@ -1,4 +1,7 @@
-"""Solves for a response on a factored design, and estimates how far to trust the answer."""
+"""Solves for a response on a factored design, and estimates how far to trust the answer.
+
+`docs/accuracy.md` derives the error estimate, with the names that are used here.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -8,7 +11,15 @@ import jax
 from hatrix._execution import Array, ops, xp
 from hatrix._kernel.columns import every, times, total
 from hatrix._kernel.design import FactoredDesign
-from hatrix._kernel.limits import EPSILON, TOLERANCE, coef_size, in_range, rank_tolerance
+from hatrix._kernel.limits import (
+    CHANCE,
+    EPSILON,
+    MARGIN,
+    TOLERANCE,
+    coef_size,
+    in_range,
+    rank_tolerance,
+)
 from hatrix._kernel.solution import Solution, Status, finish, flag
 
 
@@ -17,7 +28,7 @@ class Projected(NamedTuple):
 
     effects: Array
     """`(p, b)`: Qᵀỹ."""
-    leak: Array
+    with_constant: Array
     """`(b,)`: the cross-product of ỹ with the constant's residual."""
     mean: Array
     tss: Array
@@ -45,42 +56,41 @@ def solve_response(
     estimate rejects is solved once more, for `project_residual(coef)`, which has nothing to cancel.
     `error` is that of one cross-product. `from_gram` says that the design's factor has it too.
     """
-    tolerance, totals = TOLERANCE, design.totals
-    row_lengths = xp.sqrt(total(xp.where(design.aliased[:, None], 0, design.vectors) ** 2))
+    totals, h = design.totals, design.constant_coef
+    live = design.vectors.swapaxes(0, 1)
+    unit_stderr = xp.sqrt(ops.contract(live, live, xp.where(design.aliased, 0.0, 1.0)[None]))
     length = xp.sqrt(response.spread + totals.weight * response.mean**2)
-    h = design.constant_coef
 
-    def attempt(y: Projected, start: Array | float, noise: Array | float) -> _Attempt:
+    def terms_of(coef: Array) -> Array:
+        return total(xp.abs(coef) * design.lengths)
+
+    def attempt(y: Projected, start: Array | float, residual_error: Array | float) -> _Attempt:
         # y = ỹ + ȳ·1, and least squares is linear in y.
         step = times(design.vectors, y.effects, 0) + y.mean * h
-        offset = y.mean * y.mean * design.constant_rss
-        rss = y.tss - total(y.effects * y.effects, 0) + 2 * y.mean * y.leak + offset
+        unfitted_mean = y.mean * y.mean * design.constant_rss
+        rss = y.tss - total(y.effects * y.effects) + 2 * y.mean * y.with_constant + unfitted_mean
         coef = start + step
 
-        cancelled = y.spread + offset + total(step * step * design.spread, 0)
-        amplified = error * xp.sqrt(cancelled) * (design.condition if from_gram else 1)
-        means = error * total(xp.abs(step) * design.lengths, 0) / xp.sqrt(totals.weight)
-        coef_error = row_lengths * (amplified + noise) + xp.abs(h) * means
-        sigma = xp.sqrt(rss / totals.nobs)
-        yardstick = coef_size(coef, sigma * row_lengths, design.condition)
-        rounding = 4 * rank_tolerance() * (length + total(xp.abs(coef) * design.lengths, 0))
-        stray = (16 * error) ** 2 * y.spread * total(h * h * design.spread, 0)
-        trusted = (
-            every(coef_error <= tolerance * yardstick, 0)
-            & (error * cancelled + noise * xp.sqrt(rss) < tolerance * rss)
-            & (rss > rounding * rounding)  # the careful solver decides what is a perfect fit
-            & (~design.centered | (y.leak * y.leak <= stray))
-            & in_range(rss)
-        )
-        return _Attempt(coef, rss, trusted)
+        cancelled = y.spread + unfitted_mean + total(step * step * design.spread)
+        rss_error = error * cancelled + residual_error * xp.sqrt(rss)
+        effect_error = error * xp.sqrt(cancelled) * (design.condition if from_gram else 1)
+        mean_error = error * terms_of(step) / xp.sqrt(totals.weight)
+        coef_error = unit_stderr * (effect_error + residual_error) + xp.abs(h) * mean_error
+        size = coef_size(coef, xp.sqrt(rss / totals.nobs) * unit_stderr, design.condition)
+
+        nearly_perfect = xp.sqrt(rss) <= MARGIN * rank_tolerance() * (length + terms_of(coef))
+        # If X spans the constant, the constant has no residual for y to vary with.
+        constant_error = error * xp.sqrt(y.spread * total(h * h * design.spread))
+        plausible = ~design.centered | (xp.abs(y.with_constant) <= CHANCE * constant_error)
+        accurate = every(coef_error <= TOLERANCE * size) & (rss_error < TOLERANCE * rss)
+        return _Attempt(coef, rss, accurate & plausible & ~nearly_perfect & in_range(rss))
 
     first = best = attempt(response, 0.0, 0.0)
     if project_residual is not None:
 
         def refine() -> _Attempt:
-            terms = total(xp.abs(first.coef) * design.lengths, 0)
-            noise = 8 * EPSILON**1.5 * terms
-            second = attempt(project_residual(first.coef), first.coef, noise)
+            residual_error = 8 * EPSILON**1.5 * terms_of(first.coef)  # see `accurate_residual`
+            second = attempt(project_residual(first.coef), first.coef, residual_error)
             return jax.tree.map(lambda a, b: xp.where(first.trusted, a, b), first, second)
 
         hopeful = design.trusted & in_range(response.spread)

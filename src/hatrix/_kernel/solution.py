@@ -1,9 +1,8 @@
 """What the kernel knows about a model once it has read the rows."""
 
 import enum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from hatrix._execution import Array, ops, precision, xp
@@ -34,7 +33,7 @@ class Status(enum.IntFlag):
     ACCURACY_LOST = 128
     """The working precision cannot resolve or hold the solution. Every result is NaN."""
     COVARIANCE_UNDEFINED = 256
-    """The robust covariance is NaN, in whole or in part: one cluster, or a row of leverage 1."""
+    """The residuals cannot show some robust variance, which is NaN: as with a row of leverage 1."""
 
 
 FAILED = int(Status.NON_FINITE | Status.INVALID_WEIGHTS | Status.NO_ROWS | Status.ACCURACY_LOST)
@@ -133,14 +132,20 @@ def fail(solution: Solution, failures: Array) -> Solution:
     failures = ops.once(failures)
     good = failures == 0
 
-    def unless_failed(values: Array, blank: Array) -> Array:
+    def unless_failed(values: Array, blank: Any) -> Array:
         return xp.where(trailing(good, values.ndim), values, blank)
 
-    blanks = Solution(0, False, False, 0, xp.nan, 0, 0, 0, 0, 1, solution.nobs, 0, failures)
-    return jax.tree.map(unless_failed, solution, blanks)
+    blanks: dict[str, Any] = dict.fromkeys(Solution._fields, 0) | {
+        "aliased": False,
+        "centered": False,
+    }
+    blanks = blanks | {"coef": np.nan, "scale": 1, "nobs": solution.nobs, "status": failures}
+    if not ops.FUSES and good.all():  # compiled, this costs nothing
+        return solution
+    return Solution._make(map(unless_failed, solution, blanks.values()))
 
 
-def scale_null_vectors(vectors: Array, terms: Array, units: Array = 1) -> Array:
+def scale_null_vectors(vectors: Array, terms: Array, units: Array | float = 1) -> Array:
     """Null vectors `(p, p, b)` as a solution holds them, given the summed lengths of their terms.
 
     A column of zeros has no scale, and any multiple of its coefficient is undetermined.
