@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.extend.random import threefry2x32_p
 
 from hatrix._execution.arrays import Array
 from hatrix._execution.hardware import on_cpu
@@ -198,3 +199,8 @@ def each_matrix(function: Callable[..., Any], *matrices: Array) -> Any:
     if on_cpu():
         return lax.map(lambda each: function(*each), matrices)
     return function(*matrices)
+
+
+def threefry(*words: Array) -> tuple[Array, Array]:
+    """The Threefry cipher of two uint32 of a key and two of a counter, which broadcast."""
+    return threefry2x32_p.bind(*jnp.broadcast_arrays(*words))

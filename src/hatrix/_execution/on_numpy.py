@@ -232,3 +232,20 @@ def leading_half(values: np.ndarray) -> np.ndarray:
 
 def each_matrix(function: Callable[..., Any], *matrices: np.ndarray) -> Any:
     return function(*matrices)
+
+
+def threefry(*words: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Salmon and others' 20 rounds of add, rotate and xor, with the key added after each four."""
+    keys = words[0], words[1], words[0] ^ words[1] ^ np.uint32(0x1BD11BDA)
+    x, y = (a.copy() for a in np.broadcast_arrays(words[2] + keys[0], words[3] + keys[1]))
+    carried = np.empty_like(y)
+    for i in range(1, 6):
+        for bits in (13, 15, 26, 6) if i % 2 else (17, 29, 16, 24):
+            x += y
+            np.right_shift(y, 32 - bits, out=carried)
+            y <<= bits
+            y |= carried
+            y ^= x
+        x += keys[i % 3]
+        y += keys[(i + 1) % 3] + np.uint32(i)
+    return x, y
