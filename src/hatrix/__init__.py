@@ -27,17 +27,20 @@ from hatrix._inference.multiple import adjust_pvalues
 from hatrix._kernel import Status
 from hatrix._resampling.bootstrap import Bootstrap, bootstrap
 from hatrix._resampling.permutation import PermutationTest, permutation_test
+from hatrix._resampling.wild_tests import BootstrapTest, bootstrap_test
 from hatrix._simulation.averages import Measure
 from hatrix._simulation.merge import merge_studies
 from hatrix._simulation.performance import Performance, performance
 from hatrix._simulation.power import power, sample_size
-from hatrix._simulation.sampling import GaussianDesign, sample_fits
+from hatrix._simulation.sampling import sample_fits
 from hatrix._simulation.study import simulate
+from hatrix._simulation.truth import GaussianDesign
 
 __all__ = [
     "MLE",
     "Anova",
     "Bootstrap",
+    "BootstrapTest",
     "ChiSquareTest",
     "Comparison",
     "Contrast",
@@ -59,6 +62,7 @@ __all__ = [
     "adjust_pvalues",
     "anova",
     "bootstrap",
+    "bootstrap_test",
     "breusch_pagan",
     "compare",
     "durbin_watson",

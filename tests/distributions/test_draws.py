@@ -5,6 +5,7 @@ from scipy import stats
 
 import hatrix as hx
 from hatrix._distributions.draws import chi_squares, normals, read_seed
+from hatrix._execution import Operand
 from hatrix._resampling import shuffles
 
 
@@ -29,7 +30,7 @@ def test_chi_squares_at_every_df_are_independent_of_the_normals():
 
 def test_shuffles_are_uniform_and_respect_their_units():
     units, key, reps = np.array([1, 0, 1, 2, 0, 1], np.int32), read_seed(0), range(12_000)
-    positions = shuffles.table(shuffles.permutations, key, reps, units)
+    positions = shuffles.table(shuffles.permutations, key, reps, Operand(units)).value
     distinct, seen = np.unique(positions, axis=0, return_counts=True)
     every = np.vstack([np.arange(6), shuffles.all_permutations(units, 11)])
     np.testing.assert_array_equal(distinct, np.unique(every, axis=0))
@@ -37,7 +38,7 @@ def test_shuffles_are_uniform_and_respect_their_units():
     assert stats.chisquare(seen).pvalue > 0.01
     assert shuffles.all_permutations(units, 10) is None
 
-    counts = shuffles.table(shuffles.counts, key, reps, units)
+    counts = shuffles.table(shuffles.counts, key, reps, Operand(units)).value
     assert (counts[:, [1, 0, 3]].sum(1) == 3).all() and (counts[:, 0] == counts[:, 5]).all()
     expected = stats.binom.pmf(range(4), 3, 1 / 3) * len(reps)
     assert stats.chisquare(np.bincount(counts[:, 3]), expected).pvalue > 0.01

@@ -10,6 +10,7 @@ from oracles import close
 
 import hatrix as hx
 from hatrix._distributions.draws import read_seed
+from hatrix._execution import Operand
 from hatrix._resampling import shuffles
 
 N, MODELS, REPS = 24, 1000, 199
@@ -89,7 +90,7 @@ def test_bad_responses_leave_the_others_unchanged(tested):
 
 def test_means_and_units_change_no_p_value_and_none_is_zero(tested):
     moved = hx.permutation_test(X + 1e7 * L, 1e-30 * (Y + 1e7), L, REPS)
-    close(moved[1:3], tested[1:3])
+    close((moved.pvalue, moved.fwer_pvalue), (tested.pvalue, tested.fwer_pvalue))
     strong = hx.permutation_test(X, Y + 1e9 * X[:, 3], L, REPS)
     assert (strong.fwer_pvalue == 1 / (REPS + 1)).all()
     assert np.isnan(hx.permutation_test(X, Y, [0, 1.0, 0, 0], REPS).pvalue).all()  # not estimable
@@ -107,12 +108,14 @@ def test_bootstrap_errors_approach_their_closed_forms(method):
 
 def test_residual_intervals_cover_and_are_the_quantiles_of_the_draws():
     boot = hx.bootstrap(X, Y, 4000, method="residual")
-    lower, upper = boot.conf_int(0.9)
+    lower, upper = boot.conf_int(0.9, "percentile")
     quantiles = np.quantile(boot.draws[:, :9], [0.05, 0.95], axis=0, method="weibull")
     close((lower[:9], upper[:9]), tuple(quantiles))
     close(boot.conf_int(0.9, "basic"), (2 * boot.coef - upper, 2 * boot.coef - lower))
     # Normal quantiles on 21 df cover 88.5% of the time.
     assert abs(np.mean((lower[:, 3] < 0) & (upper[:, 3] > 0)) - 0.885) < 0.03
+    lower, upper = boot.conf_int(0.9)
+    close(upper[:9, 3] - lower[:9, 3], np.ptp(hx.ols(X, Y[:9]).conf_int(0.9), 0)[:, 3], rtol=0.06)
     assert np.isnan(boot.conf_int(0.9999)).all()
 
 
@@ -121,14 +124,16 @@ def test_pairs_equal_refitting_and_count_resamples_that_lose_a_column():
     responses = np.vstack([Y[2:] + 1e6, np.ones(N), np.full(N, np.nan)])
     clusters = np.arange(N) // 2
     boot = hx.bootstrap(rare, responses, 64, 3, clusters=clusters)
-    counts = shuffles.table(shuffles.counts, read_seed(3), range(64), clusters.astype(np.int32))
+    units = Operand(clusters.astype(np.int32))
+    counts = shuffles.table(shuffles.counts, read_seed(3), range(64), units).value
     for draw, count in zip(boot.draws, counts, strict=True):
         rows = np.repeat(np.arange(N), count)
         expected = np.linalg.lstsq(rare[rows][:, LIVE], responses[0, rows] - 1e6)[0]
         expected[2] = expected[2] if count[0] else np.nan
         close(draw[0, LIVE] - [1e6, 0, 0], expected, atol=1e-8)
     assert boot.failed[0].tolist() == [0, 0, 64, np.sum(counts[:, 0] == 0)]
-    assert np.isnan(boot.draws[:, -1]).all() and not boot.stderr[-2, LIVE].any()
+    assert np.isnan(boot.draws[:, -1]).all() and not boot.stderr[-2, :2].any()
+    assert np.isnan(boot.stderr[:, 3]).all()  # one cluster alone determines it
 
 
 def test_the_wild_bootstrap_claims_nothing_from_a_row_of_leverage_one():

@@ -141,7 +141,7 @@ def test_sample_size_is_the_first_to_reach_the_power():
         (lambda: hx.sample_fits(hx.GaussianDesign(9, MEAN), COEF, 1, 9), ValueError, "cov must"),
         (lambda: hx.power(X, COEF, 1, L, alpha=5), ValueError, "alpha must lie"),
         (lambda: hx.sample_size(X, COEF, 1, L, power=80), ValueError, "power must lie"),
-        (lambda: hx.power(hx.GaussianDesign(9, COV), COEF, 1, L), TypeError, "sample_fits"),
+        (lambda: hx.power(hx.GaussianDesign(9, COV), COEF[:3], 1, [1, 0, 0]), ValueError, "slopes"),
     ],
 )
 def test_bad_requests_are_refused(call, error, words):

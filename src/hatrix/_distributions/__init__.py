@@ -6,7 +6,7 @@ and adds nothing to any gradient.
 """
 
 from .fisher import chi2_log_pvalue, chi2_pvalue, f_critical, f_log_pvalue, f_pvalue
-from .noncentral import noncentral_f_sf
+from .noncentral import mean_over_chi, noncentral_f_sf, noncentral_t_sf
 from .special import polygamma
 from .student import t_critical, t_log_pvalue, t_pvalue
 from .tukey import tukey_critical, tukey_pvalue
@@ -17,7 +17,9 @@ __all__ = [
     "f_critical",
     "f_log_pvalue",
     "f_pvalue",
+    "mean_over_chi",
     "noncentral_f_sf",
+    "noncentral_t_sf",
     "polygamma",
     "t_critical",
     "t_log_pvalue",

@@ -7,20 +7,21 @@ axis is short, is not vectorised.
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
-from jax import lax
-from jax.extend.random import threefry2x32_p
 
 from hatrix._execution import Array, count, ops, require_memory, xp
+
+Seed: TypeAlias = int | np.integer | Array
+"""An integer or a JAX key."""
 
 _OWN = np.uint32(1 << 31)  # counters from here on are out of the reach of `split` and `fold_in`
 _SINE = [(-1) ** k * (math.pi / 2) ** (2 * k + 1) / math.factorial(2 * k + 1) for k in range(6)]
 
 
-def read_seed(seed: Any, name: str = "seed") -> Array:
+def read_seed(seed: Seed, name: str = "seed") -> Array:
     """`(2,)` uint32: the Threefry key for an integer or a JAX key. NumPy for a Python integer."""
     if not isinstance(seed, Array):
         number = count(name, seed, minimum=0)
@@ -60,10 +61,10 @@ def numbered(reps: range, bytes_each: int) -> np.ndarray:
     return np.arange(reps.start, reps.stop, dtype=np.uint32)
 
 
-def words(seed: Array, slot: Array, index: Array) -> tuple[Array, Array]:
+def words(seed: Array, slot: Array | int, index: Array) -> tuple[Array, Array]:
     """Two random uint32 for each broadcast `seed (..., 2)`, `slot` and `index`."""
     counters = _OWN + xp.asarray(slot, xp.uint32), xp.asarray(index, xp.uint32)
-    return threefry2x32_p.bind(*xp.broadcast_arrays(seed[..., 0], seed[..., 1], *counters))
+    return ops.threefry(seed[..., 0], seed[..., 1], *counters)
 
 
 def _uniform(word: Array) -> Array:
@@ -83,12 +84,12 @@ def _normal_pair(first: Array, second: Array) -> tuple[Array, Array]:
     """Box and Muller's transform, with an angle on half the circle and a radius of either sign."""
     radius = xp.sqrt(xp.abs(2 * xp.log(_uniform(first))))
     radius = ops.once(xp.where(first & 1 == 1, radius, -radius))
-    angle = lax.bitcast_convert_type(second, xp.int32).astype(xp.float32) * 2.0**-31
+    angle = second.astype(xp.int32).astype(xp.float32) * 2.0**-31
     pair = radius * _quarter_sine(angle), radius * _quarter_sine(1 - xp.abs(angle))
     return ops.once(pair[0]), ops.once(pair[1])
 
 
-def normal(key: Array, shape: int | Sequence[int] = (), dtype: Any = float) -> Array:
+def normal(key: Seed, shape: int | Sequence[int] = (), dtype: Any = float) -> Array:
     """Standard normal draws, faster on a CPU than float64 ones from `jax.random.normal`.
 
     The draws have float32 resolution whatever the `dtype`, and reach 6.6 standard deviations.
@@ -104,7 +105,7 @@ def normal(key: Array, shape: int | Sequence[int] = (), dtype: Any = float) -> A
         raise TypeError(f"dtype must be a floating-point type, but got {dtype!r}.")
     if size > 1 << 32:
         raise ValueError(f"A key gives 2**32 draws, but shape is {shape}. Split the key.")
-    pair = _normal_pair(*words(read_seed(key, "key"), 0, lax.iota(xp.uint32, -(-size // 2))))
+    pair = _normal_pair(*words(read_seed(key, "key"), 0, xp.arange(-(-size // 2), dtype=xp.uint32)))
     flat = ops.once(xp.concatenate(pair))
     return flat[:size].reshape(sizes).astype(jax.dtypes.canonicalize_dtype(dtype))
 
@@ -124,14 +125,14 @@ def chi_squares(seed: Array, index: Array, df: Array) -> Array:
     candidates, so that a tile seldom needs a second.
     """
     d = xp.maximum(df, 2).astype(xp.float32) / 2 - 1 / 3
-    k, stride = len(df), lax.rsqrt(9 * d)
+    k, stride = len(df), 1 / xp.sqrt(9 * d)
 
     def candidate(x: Array, word: Array) -> Array:
         w = xp.maximum(x * stride, -1)
-        series = -(w**4) * (1 / 4 - w * (1 / 5 - w * (1 / 6 - w * (1 / 7 - w / 8))))
+        series = -((w * w) ** 2) * (1 / 4 - w * (1 / 5 - w * (1 / 6 - w * (1 / 7 - w / 8))))
         direct = xp.log(1 + w) - w * (1 - w * (1 / 2 - w / 3))
         kept = xp.log(_uniform(word)) < 3 * d * xp.where(xp.abs(w) < 0.125, series, direct)
-        return xp.where(df < 2, x * x, xp.where(kept, 2 * d * (1 + w) ** 3, -1))
+        return xp.where(df < 2, x * x, xp.where(kept, 2 * d * (1 + w) * (1 + w) ** 2, -1))
 
     def offer(carry: tuple[Array, Array]) -> tuple[Array, Array]:
         slot, found = carry

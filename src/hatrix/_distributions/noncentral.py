@@ -1,12 +1,15 @@
-"""The noncentral F tail, as a Poisson mixture of central ones.
+"""The tails of noncentral F and t.
 
-With μ = ncp/2 and j ~ Poisson(μ), the numerator is a central χ² on df1 + 2j df. For small μ
-the first terms are summed. For large μ the terms vary smoothly on the scale √μ, so the sum
-equals a trapezoid rule with a stride of a fraction of √μ, to rounding. Either way the number
-of terms is fixed.
+F is a Poisson mixture of central ones. With μ = ncp/2 and j ~ Poisson(μ), the numerator is a
+central χ² on df1 + 2j df. For small μ the first terms are summed. For large μ the terms vary
+smoothly on the scale √μ, so the sum equals a trapezoid rule with a stride of a fraction of √μ, to
+rounding. Either way the number of terms is fixed.
+
+t is (z + δ)/s, for z normal and s² = χ²/df. Its tails are normal ones, averaged over s.
 """
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 from jax.typing import ArrayLike
@@ -15,11 +18,12 @@ from hatrix._execution import Array, ops, xp
 
 from . import rules
 from .fisher import log_tail_and_slope
-from .special import exp_remainder, stirling_remainder
+from .special import erfcx, exp_remainder, stirling_remainder
 
 # With a stride of ⌈√μ/5⌉ these span 8 standard deviations below μ and at least 9.4 above.
 # A stride of ⌈√μ/4⌉ measured 6e-10 off, just where it first becomes 2.
 _TERMS = 88
+_RULE = np.stack(np.polynomial.legendre.leggauss(48), -1)
 
 
 def _poisson(j: Array, excess: Array, mean: Array) -> Array:
@@ -62,3 +66,45 @@ def noncentral_f_sf(f: ArrayLike, df1: ArrayLike, df2: ArrayLike, ncp: ArrayLike
     ncp = rules.as_float(ncp)
     mean = xp.where(ncp >= 0, xp.minimum(ncp, rules.LARGEST_DF), 0) / 2
     return rules.upper_tail(lambda f: _tail(xp.log(f), mean, *dfs), f, valid & (ncp >= 0))
+
+
+def mean_over_chi(function: Callable[[Array], Array], df: Array, *edges: Array) -> Array:
+    """∫ function(s) dP(s) for s² = χ²/df on whole df, from 0 to the last of the `edges`.
+
+    The edges ascend, and have the shape of the result. Between them the function must be smooth.
+    """
+    a, width = df / 2, 7.5 / xp.sqrt(df)  # s is this close to 1 but for a chance of 1e-15
+    low = xp.maximum(-1, -width)
+    ends = xp.stack([xp.clip(edge - 1, low, width) for edge in (xp.zeros_like(edges[0]), *edges)])
+    half = (ends[1:] - ends[:-1]) / 2
+
+    def term(node: Array) -> Array:
+        gap = xp.where(half > 0, ends[:-1] + half * (1 + node[0]), 0)
+        density = xp.exp(-a * exp_remainder(2 * xp.log1p(gap))) / (1 + gap)
+        return node[1] * half * density * function(1 + gap)
+
+    constant = xp.sqrt(2 * a / math.pi) * xp.exp(-stirling_remainder(a))
+    return constant * ops.sum_over(term, _RULE, half).sum(0)
+
+
+def _normal_cdf(x: Array) -> Array:
+    size = xp.minimum(xp.where(x < 0, -x, x), 40)
+    tail = erfcx(size / math.sqrt(2)) * xp.exp(-size * size / 2) / 2
+    return xp.where(x < 0, tail, 1 - tail)
+
+
+def noncentral_t_sf(t: Array, df: Array, delta: Array, other: Array | None = None) -> Array:
+    """P((z + delta)/s > t), for finite arguments and whole df.
+
+    With `other` ≥ `delta`, the chance that (other − z)/s > t as well, which is Owen's Q.
+    """
+    t, df, delta = xp.broadcast_arrays(t, df, delta)
+    divisor = xp.where(xp.abs(t) < 1e-9, 1e-9, t)
+    last = 10.0 if other is None else xp.where(t > 0, (delta + other) / (2 * divisor), 10)
+
+    def chance(s: Array) -> Array:
+        return _normal_cdf(delta - t * s) - (0 if other is None else _normal_cdf(t * s - other))
+
+    # The chance falls from 1 to 0 between these, which may be a small part of the range of s.
+    edges = (xp.minimum(delta / divisor + z / xp.abs(divisor), last) for z in (-8, 8))
+    return xp.clip(mean_over_chi(chance, df, *edges, last + 0 * t), 0, 1)

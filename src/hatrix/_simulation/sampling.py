@@ -6,37 +6,34 @@ factor of their centred cross-products is AU, where UᵀU is their covariance, A
 above its diagonal, and A²ⱼⱼ is χ² on n − j degrees of freedom (Bartlett's decomposition).
 """
 
-import dataclasses
 import math
-from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
-from hatrix._distributions.draws import chi_squares, normals, numbered, read_reps, read_seed
-from hatrix._execution import ArrayLike, Operand, as_arrays, broadcast_batches, count, data, execute
-from hatrix._fitting.fit import Fit
+from hatrix._distributions.draws import Seed, chi_squares, normals, numbered, read_reps, read_seed
+from hatrix._execution import Array, ArrayLike, Operand, data, namespace, ops, prepare, xp
+from hatrix._fitting.fit import Fit, Ginv, is_min_norm
 from hatrix._inference.estimate import Estimate
-from hatrix._inference.numerics import root
-from hatrix._kernel import Solution, Status, finite, flag, total
-from hatrix._simulation.truth import Truth, read_parameters, read_truth, with_parameters
-
-_CONSTANT = ("aliased", "centered", "scale", "nobs", "log_weight")  # the same in every replicate
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False)
-class GaussianDesign:
-    """An intercept and k predictors, whose `n` rows are drawn afresh from N(`mean`, `cov`)."""
-
-    n: int = dataclasses.field(metadata={"static": True})
-    cov: ArrayLike
-    """`(..., k, k)`, symmetric and positive definite. Any other is flagged as not finite."""
-    mean: ArrayLike = 0.0
-    """`(..., k)`."""
+from hatrix._inference.numerics import only, positive, root
+from hatrix._inference.rows import prepare_on_rows
+from hatrix._kernel import (
+    DESIGN_FIELDS,
+    FAILED,
+    Block,
+    Solution,
+    Status,
+    column_products,
+    finite,
+    flag,
+    length,
+    orthonormal_basis,
+    power_of_two,
+    row_products,
+    total,
+)
+from hatrix._layouts import solve
+from hatrix._simulation.truth import GaussianDesign, is_valid, read_truth
 
 
 def sample_fits(
@@ -44,10 +41,10 @@ def sample_fits(
     coef: ArrayLike,
     sigma2: ArrayLike,
     reps: int | range,
-    seed: Any = 0,
+    seed: Seed = 0,
     *,
-    weights: ArrayLike = None,
-    ginv: str = "drop",
+    weights: ArrayLike | None = None,
+    ginv: Ginv = "drop",
 ) -> Fit:
     """A `Fit` of batch shape `(reps, ...)`, distributed as `ols(X, y)` for y ~ N(Xβ, σ²W⁻¹).
 
@@ -70,119 +67,125 @@ def sample_fits(
     """
     is_min_norm(ginv)
     numbers, key = read_reps(reps), Operand(read_seed(seed))
-    sample: Callable
-    if isinstance(X, GaussianDesign):
-        if weights is not None:
-            raise ValueError("weights need a fixed design, but X is a GaussianDesign.")
-        model, sample, shared = _read_gaussian(X, coef, sigma2), _sample_gaussian, {}
-        base = model[0]
-    else:
-        model, sample = read_truth(X, coef, sigma2, weights), _sample_fixed
-        base = model.solution
-        shared = {"inverse": base.inverse[None]}
-    shared |= {name: getattr(base, name)[None] for name in _CONSTANT}
-    batch, p = base.status.shape, base.coef.shape[-1]
-    each = (2 * p + 3 + p * p * ("inverse" not in shared)) * base.coef.dtype.itemsize
-    index = numbered(numbers, each * math.prod(batch)).reshape(-1, *[1] * len(batch))
-    operands = Operand(model, len(batch)), key, data(index, 0)
-    solution = execute(sample, *operands, scratch=8 * each)._replace(**shared)
-    if isinstance(solution.status, jax.Array):
-        solution = jax.tree.map(jnp.asarray, solution)
-    return Fit(Estimate(solution), ginv)
-
-
-def _noisy(truth: Solution, shift: Any, noise: Any, chi_square: Any, inverse: Any) -> Solution:
-    """Add what errors of variance 1 do to the coefficients, `shift (p, b)`, and to the effects."""
-    sigma, state = root(truth.rss), Estimate(truth)
-    effects = truth.effects.T + sigma * noise
-    mss, exact = total(effects * effects), ~truth.failed & (truth.rss == 0)
-    status = (
-        truth.status
-        | flag(~truth.failed & (state.df == 0), Status.SATURATED)
-        | flag(exact & (state.df > 0), Status.PERFECT_FIT)
-        | flag(exact & (mss == 0), Status.CONSTANT_RESPONSE)
+    problem, beta, variance, n = read_truth(X, coef, sigma2, weights)
+    fixed, p = n is None, problem.shape[1]
+    rows = Operand(None if n is None else np.asarray(n, np.int32))
+    law = prepare_on_rows(
+        _fixed if fixed else _random, solve(problem), problem, beta, variance, rows
     )
-    coef = truth.coef + (sigma * truth.scale * shift).T
-    varying = {"inverse": inverse, "coef": coef, "effects": effects.T, "mss": mss, "status": status}
-    return Solution(rss=truth.rss * chi_square, **varying, **dict.fromkeys(_CONSTANT))
+    index = numbered(numbers, 8 * (2 * p + 4 + p * p * (not fixed)) * math.prod(law.batch))
+    replicates = data(index.reshape(-1, *[1] * law.ndim), 0)
+    drawn = prepare(_sample_fixed if fixed else _sample_random, law, key, replicates)
+    common = law.map(lambda a: a[None])
+    common = common if namespace(drawn) is np else common.on_device()
+    fields = common.value.design | {"scale": common.value.scale} | drawn.value
+    return Fit(Estimate(Solution(**fields)), drawn.dtype, ginv)
 
 
-def _sample_fixed(truth: Truth, key: jax.Array, index: jax.Array) -> Solution:
-    solution, constant = truth.solution, truth.constant.T
-    z = normals(key, index, len(constant)).astype(constant.dtype)
-    z = jnp.where(solution.aliased.T, 0, z)
-    shift = total(solution.live_inverse.T * z[:, None])
-    chi_square = chi_squares(key, index, Estimate(solution).df[None])[0].astype(z.dtype)
-    return _noisy(solution, shift, z - constant * total(constant * z), chi_square, None)
+class _Law(NamedTuple):
+    """What the distribution of a model's solution depends on."""
+
+    design: dict[str, Array]
+    """The `DESIGN_FIELDS`."""
+    coef: Array
+    effects: Array
+    """`(b, p)`: those of Xβ about its mean, over `scale` like the next two."""
+    baseline: Array
+    sigma: Array
+    scale: Array
+    constant: Array
+    """`(b, p)`: the unit vector along QᵀW1 if X spans a constant, and otherwise 0."""
+    df: Array
+    status: Array
 
 
-def _read_gaussian(design: GaussianDesign, coef: ArrayLike, sigma2: ArrayLike) -> Any:
-    cov, mean = as_arrays(cov=design.cov, mean=design.mean)
-    if cov is None or cov.ndim < 2 or not 0 < cov.shape[-1] == cov.shape[-2]:
-        raise ValueError(f"cov must have shape (..., k, k), but got {np.shape(cov)}.")
-    k = cov.shape[-1]
-    if mean is None or mean.shape[-1:] not in ((), (k,)):
-        raise ValueError(f"mean must have shape (..., {k}) like cov, but got {np.shape(mean)}.")
-    n = count("n", design.n, minimum=k + 1)
-    if n >> 31:
-        raise ValueError(f"n must be below 2**31, but got {n}.")
-    coef, sigma2 = read_parameters(coef, sigma2, k + 1, cov, mean)
-    cov, mean = data(cov, 2, coef.dtype), data(mean if mean.ndim else mean[None], 1, coef.dtype)
-    broadcast_batches(cov=cov.batch, mean=mean.batch, coef=coef.batch, sigma2=sigma2.batch)
-    return execute(_gaussian_truth, cov, mean, coef, sigma2, data(np.asarray(n, np.int32), 0))
-
-
-def _gaussian_truth(cov: Any, mean: Any, coef: Any, sigma2: Any, n: Any) -> tuple[Any, ...]:
-    """The truth, with U⁻¹ for its inverse and Uβ for its effects, and the means times U⁻¹."""
-    identity, held = jnp.eye(cov.shape[-1], dtype=cov.dtype), lax.stop_gradient(cov)
-    variances = jnp.diagonal(held, axis1=1, axis2=2)
-    pivots = jnp.diagonal(jnp.linalg.cholesky(held), axis1=1, axis2=2)
-    units = jnp.sqrt(variances[:, None]) * jnp.sqrt(variances[..., None])
-    valid = (
-        jnp.all(pivots * pivots > 16 * epsilon(cov.dtype) * variances, -1)
-        & jnp.all(jnp.abs(held - held.mT) <= 1e-5 * units, (1, 2))
-        & jnp.isfinite(mean).all(-1)
+def _fixed(design: Solution, block: Block, coef: Array, sigma2: Array, _: None) -> _Law:
+    Q, X, weights = orthonormal_basis(block, design), block.kept(finite(block.X)), block.row_weights
+    size = root(weights.sum(-1))
+    share = xp.where(design.centered[:, None], weights / positive(size * size)[:, None], 0)
+    center, beta = column_products(X, share), finite(coef)
+    effects = column_products(Q, weights * row_products(X - center[:, None], beta))
+    # Move β along the null vectors until its aliased entries are 0, as those of a fit are.
+    pivots = xp.diagonal(design.inverse, axis1=1, axis2=2)
+    moved = row_products(design.null_vectors, beta / xp.where(pivots == 0, 1, pivots))
+    return _law(
+        {name: getattr(design, name) for name in DESIGN_FIELDS},
+        only(xp.isfinite(coef), xp.where(design.aliased, 0, beta - moved)),
+        sigma2,
+        (effects, size * total(center * beta, -1), size[:, None] * column_products(Q, share)),
+        design.df_resid,
+        design.status & (FAILED | int(Status.RANK_DEFICIENT)),
     )
-    U = jnp.linalg.cholesky(jnp.where(valid[:, None, None], cov, identity)).mT
-    inverse = lax.linalg.triangular_solve(U, jnp.broadcast_to(identity, U.shape))
-    design = Solution(*[None] * len(Solution._fields))._replace(
-        inverse=inverse,
-        aliased=jnp.zeros_like(coef, bool),
-        centered=jnp.ones(1, bool),
-        nobs=n,
-        log_weight=jnp.zeros(1, cov.dtype),
-        status=flag(~valid, Status.NON_FINITE),
-    )
-    signal = jnp.sum(U * finite(coef)[:, None, 1:], -1)
-    center = jnp.sum(finite(mean)[..., None] * inverse, 1)
-    return with_parameters(design, coef, signal, sigma2), center
 
 
-def _sample_gaussian(model: tuple[Solution, Any], key: jax.Array, index: jax.Array) -> Solution:
+def _random(design: Solution, block: Block, coef: Array, sigma2: Array, n: Array) -> _Law:
+    """That of one row. Its mean is the baseline, and the effects of the predictors are Uβ."""
+    p, means = coef.shape[-1], row_products(finite(block.X), finite(coef))
+    first, lost = xp.eye(1, p), flag(design.aliased.any(-1), Status.ACCURACY_LOST)
+    fields = {name: getattr(design, name) for name in DESIGN_FIELDS}
+    fields = fields | {"nobs": n, "centered": ~design.failed}
+    signal = means * (1 - first), means[:, 0], first
+    return _law(fields, coef, sigma2, signal, n - p, design.status & FAILED | lost)
+
+
+def _law(design: dict, coef: Array, sigma2: Array, signal: tuple, df: Array, status: Array) -> _Law:
+    (effects, baseline, constant), sigma = signal, root(finite(sigma2))
+    status = status | flag(~is_valid(coef, sigma2), Status.NON_FINITE)
+    good = status & FAILED == 0
+    status = status | flag(good & (df == 0), Status.SATURATED)
+    status = status | flag(good & (df > 0) & (sigma == 0), Status.PERFECT_FIT)
+    status = status | flag(good & (sigma == 0) & (length(effects) == 0), Status.CONSTANT_RESPONSE)
+    scale = power_of_two(xp.where(sigma > 0, sigma, positive(length(effects))))
+    scaled = effects / scale[:, None], baseline / scale, sigma / scale
+    return _Law(design, only(good[:, None], coef), *scaled, scale, constant, df, status)
+
+
+def _noisy(law: _Law, z: Array, shift: Array, chi_square: Array) -> dict[str, Array]:
+    """Add errors of variance 1, whose effects `z (p, b)` `shift` the coefficients."""
+    mean = total(law.constant.T * z)
+    effects = law.effects.T + law.sigma * (z - law.constant.T * mean)
+    return {
+        "coef": law.coef + (law.sigma * law.scale * shift).T,
+        "effects": effects.T,
+        "baseline": law.baseline + law.sigma * mean,
+        "rss": law.sigma**2 * chi_square,
+        "mss": total(effects * effects),
+        "status": law.status,
+    }
+
+
+def _sample_fixed(law: _Law, key: Array, index: Array) -> dict[str, Array]:
+    z = normals(key, index, law.coef.shape[-1]).astype(float)
+    z = xp.where(law.design["aliased"].T, 0, z)
+    shift = total(law.design["inverse"].T * z[:, None])
+    return _noisy(law, z, shift, chi_squares(key, index, law.df[None])[0].astype(float))
+
+
+def _sample_random(law: _Law, key: Array, index: Array) -> dict[str, Array]:
     """With the model axis last. X = [1, Z] has the factor [[√n, √n z̄ᵀ], [0, AU]]."""
-    truth, center = model
-    k, dtype = center.shape[-1], center.dtype
+    n, k, columns = law.design["nobs"], law.coef.shape[-1] - 1, law.design["inverse"].T[1:]
     above = np.triu(np.ones((k, k), bool), 1)
-    draws = normals(key, index, 2 * k + 1 + above.sum()).astype(dtype)
-    df = truth.nobs - np.arange(1, k + 2, dtype=np.int32)[:, None]
-    squares = chi_squares(key, index, df).astype(dtype)
-    diagonal, identity = jnp.sqrt(squares[:k]), np.eye(k, dtype=dtype)[..., None]
-    A = jnp.where(above[..., None], draws[2 * k + above.cumsum().reshape(k, k)], 0)
+    draws = normals(key, index, 2 * k + 1 + int(above.sum())).astype(float)
+    squares = chi_squares(key, index, n - np.arange(1, k + 2, dtype=np.int32)[:, None])
+    diagonal, identity = xp.sqrt(squares[:k].astype(float)), np.eye(k)[..., None]
+    A = xp.where(above[..., None], draws[2 * k + above.cumsum().reshape(k, k)], 0)
 
-    def add_row(B: jax.Array, row: Any) -> tuple[jax.Array, None]:
+    def add_row(B: Array, row: Any) -> tuple[Array, None]:
         i, unit, entries, pivot = row  # row i of AB = I, from the last row up
-        return B.at[i].set((unit - total(entries[:, None] * B)) / pivot), None
+        return ops.with_row(B, i, (unit - total(entries[:, None] * B)) / pivot), None
 
-    rows = jnp.arange(k), identity, A, diagonal
-    B = lax.scan(add_row, jnp.zeros_like(A), rows, reverse=True)[0]
-    lower = total(truth.inverse.T[:, :, None] * B[:, None])
-    z, first = draws[: k + 1], lax.rsqrt(truth.nobs.astype(dtype))
-    upper = -total((center.T + first * draws[k + 1 : 2 * k + 1])[:, None] * B)
-    slopes = jnp.concatenate([upper[None], lower])
-    intercept = np.eye(k + 1, 1, dtype=dtype) * first * jnp.ones_like(z[0])
-    T = jnp.concatenate([intercept[:, None], slopes], 1)
+    B = ops.scan(add_row, xp.zeros_like(A), (xp.arange(k), identity, A, diagonal), reverse=True)[0]
+    z, first, means = draws[: k + 1], 1 / xp.sqrt(n.astype(float)), draws[k + 1 : 2 * k + 1]
+    lower = total(columns[:, 1:, None] * B[:, None])
+    upper = total((columns[:, 0] - first * means)[:, None] * B)
+    slopes = xp.concatenate([upper[None], lower])
+    intercept = np.eye(k + 1, 1) * first * xp.ones_like(z[0])
+    T = xp.concatenate([intercept[:, None], slopes], 1)
 
-    signal = total(A * truth.effects.T[None], 1) + diagonal * truth.effects.T
-    truth = truth._replace(effects=jnp.pad(signal, ((1, 0), (0, 0))).T)
+    signal = law.effects.T[1:]
+    law = law._replace(
+        effects=xp.pad(total(A * signal[None], 1) + diagonal * signal, ((1, 0), (0, 0))).T,
+        baseline=law.baseline / first + total(means * signal),
+    )
     shift = intercept * z[0] + total(slopes * z[None, 1:], 1)
-    return _noisy(truth, shift, z.at[0].set(0), squares[k], jnp.moveaxis(T, -1, 0))
+    return _noisy(law, z, shift, squares[k].astype(float)) | {"inverse": xp.moveaxis(T, -1, 0)}

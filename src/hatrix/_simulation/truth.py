@@ -1,106 +1,99 @@
 """A model whose parameters are known: what exact sampling and power both start from."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from hatrix._execution import (
     Array,
     ArrayLike,
     Operand,
+    Tree,
     as_arrays,
     broadcast_batches,
+    count,
     data,
-    execute,
+    ops,
     precision_of,
+    prepare,
+    static,
+    xp,
 )
-from hatrix._inference.numerics import only, positive, root
-from hatrix._kernel import (
-    FAILED,
-    Solution,
-    Status,
-    column_products,
-    finite,
-    flag,
-    length,
-    power_of_two,
-    row_products,
-    total,
-)
-from hatrix._layouts import solve
-from hatrix._layouts.problem import design as design_shape
-from hatrix._layouts.problem import per_row
+from hatrix._inference.numerics import only, root
+from hatrix._kernel import finite, whitener
+from hatrix._layouts import Problem, read_design
+
+
+class GaussianDesign(Tree):
+    """An intercept and k predictors, whose `n` rows are drawn afresh from N(`mean`, `cov`)."""
+
+    n: int = static()
+    cov: ArrayLike
+    """`(..., k, k)`, symmetric and positive definite. Any other is flagged as not finite."""
+    mean: ArrayLike = 0.0
+    """`(..., k)`."""
 
 
 class Truth(NamedTuple):
-    solution: Solution
-    """The fit of Xβ itself, without errors. Its `rss` is σ² over `scale`²."""
-    constant: Array
-    """`(..., p)`: the unit vector along QᵀW1 if X spans a constant, and otherwise 0."""
+    """A design, β and σ². A `GaussianDesign` stands as rows whose XᵀX is one row's E[xxᵀ]."""
+
+    problem: Problem
+    coef: Operand
+    sigma2: Operand
+    n: int | None
+    """The rows of a `GaussianDesign`."""
 
 
-def read_parameters(coef: ArrayLike, sigma2: ArrayLike, p: int, *design: Array) -> list[Operand]:
-    """`coef` and `sigma2`, in the precision that they share with the arrays of the `design`."""
-    coef, sigma2 = as_arrays(coef=coef, sigma2=sigma2)
-    if coef is None or coef.shape[-1:] != (p,):
-        raise ValueError(
-            f"coef must have shape (..., {p}), with a value for each column (the intercept too), "
-            f"but got {np.shape(coef)}."
-        )
-    if sigma2 is None:
+def read_truth(
+    X: ArrayLike | GaussianDesign, coef: ArrayLike, sigma2: ArrayLike, weights: ArrayLike | None
+) -> Truth:
+    beta, variance = as_arrays(coef=coef, sigma2=sigma2)
+    if variance is None:
         raise TypeError("sigma2 must be the variance of the errors, but got None.")
-    # A plain number does not decide the precision.
-    arrays = (a for a in (*design, coef, sigma2) if a is not None)
-    dtype = precision_of(*(a for a in arrays if a.ndim or isinstance(a, jax.Array)))
-    return [data(coef, 1, dtype), data(sigma2, 0, dtype)]
+    if isinstance(X, GaussianDesign):
+        if weights is not None:
+            raise ValueError("weights need a fixed design, but X is a GaussianDesign.")
+        problem, n = _read_gaussian(X, beta, variance), X.n
+    else:
+        problem, n = read_design(X, weights), None
+        dtype = precision_of(problem.X.value, problem.weights.value, beta, variance)
+        problem = problem.in_precision(dtype)
+    if beta is None or beta.shape[-1:] != problem.shape[1:]:
+        raise ValueError(
+            f"coef must have shape (..., {problem.shape[1]}), with a value for each column (the "
+            f"intercept too), but got {np.shape(beta)}."
+        )
+    truth = Truth(problem, data(beta, 1, problem.dtype), data(variance, 0, problem.dtype), n)
+    broadcast_batches(X=problem.batch, coef=truth.coef.batch, sigma2=truth.sigma2.batch)
+    return truth
 
 
-def read_truth(X: ArrayLike, coef: ArrayLike, sigma2: ArrayLike, weights: ArrayLike) -> Truth:
-    X, weights = as_arrays(X=X, weights=weights)
-    n, p = design_shape(X)
-    if n == 0:
-        raise ValueError(f"X has shape {X.shape}, with no rows.")
-    coef, sigma2 = read_parameters(coef, sigma2, p, X, weights)
-    rows, weights = data(X, 2, coef.dtype), data(per_row(weights, n, "weights"), 1, coef.dtype)
-    broadcast_batches(X=rows.batch, coef=coef.batch, sigma2=sigma2.batch, weights=weights.batch)
-    design = solve(rows, weights=weights)
-    operands = Operand(design, design.status.ndim), rows, weights, coef, sigma2
-    return execute(_truth, *operands, scratch=32 * n * p)
+def _read_gaussian(design: GaussianDesign, *parameters: Array) -> Problem:
+    cov, mean = as_arrays(cov=design.cov, mean=design.mean)
+    if cov is None or cov.ndim < 2 or not 0 < cov.shape[-1] == cov.shape[-2]:
+        raise ValueError(f"cov must have shape (..., k, k), but got {np.shape(cov)}.")
+    k, dtype = cov.shape[-1], precision_of(cov, mean, *parameters)
+    if mean is None or mean.shape[-1:] not in ((), (k,)):
+        raise ValueError(f"mean must have shape (..., {k}) like cov, but got {np.shape(mean)}.")
+    if count("n", design.n, minimum=k + 1) >> 31:
+        raise ValueError(f"n must be below 2**31, but got {design.n}.")
+    cov, mean = data(cov, 2, dtype), data(mean if mean.ndim else mean[None], 1, dtype)
+    broadcast_batches(cov=cov.batch, mean=mean.batch)
+    return Problem(prepare(_population, cov, mean))
 
 
-def _truth(design: Solution, X: Any, weights: Any, coef: Any, sigma2: Any) -> Truth:
-    no_residuals = design._replace(rss=jnp.full_like(design.rss, jnp.inf))
-    block, Q, _ = fitted_block(no_residuals, X, None, weights, None, omit=False)
-    weight = block.weighted(block.ones())
-    share = jnp.where(design.centered[:, None], weight / positive(weight.sum(-1))[:, None], 0)
-    X = block.kept(finite(X))
-    means = row_products(X - column_products(X, share)[:, None], finite(coef))
-    constant = column_products(Q, share)
-    # Move β along the null vectors until its aliased entries are 0, as those of a fit are.
-    pivots = jnp.where(design.aliased, jnp.diagonal(design.inverse, axis1=1, axis2=2), 1)
-    moved = row_products(design.null_vectors, finite(coef) / jnp.where(pivots == 0, 1, pivots))
-    solution = with_parameters(
-        design._replace(status=design.status & (FAILED | int(Status.RANK_DEFICIENT))),
-        jnp.where(jnp.isfinite(coef), jnp.where(design.aliased, 0, coef - moved), jnp.nan),
-        column_products(Q, weight * means),
-        sigma2,
-    )
-    return Truth(solution, constant / positive(length(constant))[:, None])
+def _population(cov: Array, mean: Array) -> Array:
+    """[[1, mean], [0, U]], for the upper triangle with UᵀU = cov."""
+    k, spread = cov.shape[-1], root(xp.diagonal(cov, axis1=1, axis2=2))
+    valid = xp.all(xp.abs(cov - cov.mT) <= 1e-5 * spread[:, None] * spread[..., None], (1, 2))
+    cov = xp.where(valid[:, None, None], finite(cov + cov.mT) / 2, xp.eye(k))
+    inverse, pivots = whitener(cov)
+    U = xp.triu(ops.einsum("bij,bjk->bik", inverse, cov))
+    rows = xp.pad(U, ((0, 0), (1, 0), (0, 0))) + xp.where(xp.eye(k + 1, 1) > 0, mean[:, None], 0)
+    rows = xp.pad(rows, ((0, 0), (0, 0), (1, 0))) + xp.diag(xp.eye(k + 1)[0])
+    return only((valid & xp.all(pivots > 0, -1))[:, None, None], rows)
 
 
-def with_parameters(design: Solution, coef: Any, effects: Any, sigma2: Any) -> Solution:
-    """The `solution` of a `Truth`, from unscaled effects. Bad parameters are flagged."""
-    valid = jnp.isfinite(coef).all(-1) & jnp.isfinite(sigma2) & (sigma2 >= 0)
-    sigma2, status = finite(sigma2), design.status | flag(~valid, Status.NON_FINITE)
-    scale = power_of_two(jnp.where(sigma2 > 0, root(sigma2), positive(length(effects))))
-    effects = effects / scale[:, None]
-    return design._replace(
-        coef=only((status & FAILED == 0)[:, None], coef),
-        effects=effects,
-        rss=jnp.maximum(sigma2, 0) / scale / scale,
-        mss=total(effects * effects, -1),
-        scale=scale,
-        status=status,
-    )
+def is_valid(coef: Array, sigma2: Array) -> Array:
+    """`(b,)`: whether these can be a model's parameters."""
+    return xp.isfinite(coef).all(-1) & xp.isfinite(sigma2) & (sigma2 >= 0)

@@ -1,0 +1,154 @@
+"""What the pairs, residual and wild bootstraps do to the coefficients and their standard errors.
+
+Least squares is linear in y, so each resample shifts β̂ by a linear function of the residuals e.
+These are whitened, and in units of √RSS.
+"""
+
+from typing import Literal, NamedTuple, TypeAlias
+
+import jax
+
+from hatrix._execution import Array, ops, xp
+from hatrix._inference.estimate import Estimate
+from hatrix._inference.linear import estimable
+from hatrix._inference.numerics import only, positive, root
+from hatrix._inference.rows import consecutive, leverages
+from hatrix._kernel import Block, Solution, Status, finite, flag, length, total
+from hatrix._resampling import wild
+from hatrix._resampling.shuffles import in_runs
+from hatrix._resampling.units import whitened
+
+Method: TypeAlias = Literal["pairs", "residual", "wild"]
+
+
+class Resamples(NamedTuple):
+    shifts: Array
+    """`(..., p, reps)`: each draw less the estimate."""
+    reaches: Array
+    """`(..., p, reps)`: the |t| of each resample, times the standard error from the data."""
+    jackknife: Array
+    """`(..., p)`: that standard error of clusters, 0 without any, and NaN where none is known."""
+    df: Array
+    """`(...)`: one fewer than there are units."""
+    status: Array
+
+
+def resample(
+    solution: Solution,
+    block: Block,
+    codes: Array | None,
+    wilds: tuple[Array, Array],
+    table: Array,
+    designs: Solution,
+    *,
+    method: Method,
+    slots: int,
+) -> Resamples:
+    (Q, e), T = whitened(solution, block), solution.live_inverse
+    size = length(T)
+    directions = T / positive(size)[..., None]
+    scores = wild.unit_scores(block, Q, e, directions, codes, slots)
+    error, jackknife = (
+        size * length(ops.einsum("bgp,bjp->bjg", s, directions)) for s in scores[:2]
+    )
+    defined, seen = (~solution.aliased & (solution.df_resid > 0)[:, None])[:, None], scores.seen
+
+    if method == "residual":
+        shifts, t = _residual(solution, block, Q, e, directions, table)
+        error, seen = size / root(positive(1.0 * solution.df_resid))[:, None], xp.ones_like(seen)
+        shifts = shifts * size[:, None]
+    elif method == "pairs":
+        shifts, t = _pairs(block, e, table, designs, studentize=codes is None)
+        defined = defined & _determined(solution, designs)
+    else:
+        pulls = scores.plain
+        if codes is None:
+            leverage = consecutive(block, leverages(block._replace(weights=None), Q)[0])
+            pulls = scores.deleted * root(1 - leverage)[..., None]
+        pulls = ops.einsum("bgp,bjp->bgj", pulls, T)
+
+        def flipped(_: None, signs: Array, real: Array) -> tuple[None, Array]:
+            return None, ops.einsum("rg,bgj->brj", signs[0].astype(float), pulls)
+
+        shifts, defined = in_runs(flipped, None, wilds[1], slots)[1], defined & seen[:, None]
+    shown = defined
+    if wilds is not None:
+        parts = scores.deleted, scores.shares, directions[:, :, None]
+        t = root(
+            wild.by_count(
+                scores.units,
+                slots,
+                lambda: xp.minimum(wild.six_point(*parts, wilds[0]), _HUGE**2),
+                lambda: xp.minimum(wild.resampled(*parts, wilds[1]), _HUGE**2),
+            )
+        )
+        shown = (~solution.aliased & (solution.df_resid > 0)[:, None])[:, None]
+    unit, blind = Estimate(solution).residual_length[:, None], xp.any(~seen, -1)
+    return Resamples(
+        only(defined, shifts * unit[:, None]).mT,
+        only(shown, t * (error * unit)[:, None]).mT,
+        only(seen, jackknife * unit * (codes is not None)),
+        scores.units - 1,
+        solution.status | flag(blind & (solution.df_resid > 0), Status.COVARIANCE_UNDEFINED),
+    )
+
+
+_HUGE = 1e15  # the t of a resample that is fitted perfectly
+
+
+def _ratio(shifts: Array, errors: Array) -> Array:
+    return abs(shifts) / positive(xp.maximum(errors, abs(shifts) / _HUGE))
+
+
+def _residual(
+    solution: Solution, block: Block, Q: Array, e: Array, directions: Array, picks: Array
+) -> tuple[Array, Array]:
+    """`(b, reps, p)`: the shifts along the directions, and their classical |t|."""
+    Q, e, used = (consecutive(block, a) for a in (Q, e, block.ones()))
+    n, df = (positive(1.0 * a)[:, None] for a in (solution.nobs, solution.df_resid))
+    e = (e - e.sum(-1, keepdims=True) / n) * xp.sqrt(n / df)
+
+    def step(_: None, rows: Array, real: Array) -> tuple[None, tuple[Array, Array]]:
+        drawn = e[:, rows[0]] if len(rows) == 1 else xp.take_along_axis(e[:, None], rows, -1)
+        effects = ops.einsum("brn,bnp->brp", drawn, Q)
+        rss = ops.einsum("brn,bn->br", drawn * drawn, used) - total(effects * effects, -1)
+        shifts = ops.einsum("brp,bjp->brj", effects, directions)
+        return None, (shifts, _ratio(shifts, root(rss / df)[..., None]))
+
+    return in_runs(step, None, picks, e.size)[1]
+
+
+def _pairs(
+    block: Block, e: Array, counts: Array, designs: Solution, *, studentize: bool
+) -> tuple[Array, Array]:
+    """`(b, reps, p)`: the shifts, and if asked their |t| with White's standard errors."""
+    X = block.kept(finite(block.X)) * root(block.row_weights)[..., None]
+    scores = X * e[..., None]
+
+    def step(_: None, run: tuple[Array, Array], real: Array) -> tuple[None, tuple[Array, Array]]:
+        times, T = run[0].astype(float), run[1]
+        effects = ops.einsum("brij,bri->brj", T, ops.einsum("brn,bni->bri", times, scores))
+        shifts = ops.einsum("brij,brj->bri", T, effects)
+        if not studentize:
+            return None, (shifts, shifts)
+        size = positive(length(T))
+        Q = ops.einsum("bni,brij->brnj", X, T)
+        readers = ops.einsum("brnj,brij->brni", Q, T / size[..., None])
+        left = e[:, None] - ops.einsum("bni,bri->brn", X, shifts)
+        variances = ops.einsum("brn,brni->bri", left * left, times[..., None] * readers * readers)
+        return None, (shifts, _ratio(shifts, size * root(variances)))
+
+    return in_runs(step, None, (counts, designs.live_inverse), X.size + e.size)[1]
+
+
+def _determined(solution: Solution, designs: Solution) -> Array:
+    """`(b, reps, p)`: whether a resample estimates what each coefficient of the data's fit does.
+
+    With aliased columns that is the coefficient plus what it absorbs from them.
+    """
+    models, reps, p = designs.aliased.shape
+    null = xp.broadcast_to(solution.null_vectors[:models], (models, p, p))
+    pivots = xp.diagonal(null, axis1=1, axis2=2)
+    L = xp.eye(p) - null / xp.where(pivots == 0, 1, pivots)[:, None]
+    flat = jax.tree.map(lambda a: a.reshape(models * reps, *a.shape[2:]), designs)
+    return estimable(Estimate(flat), xp.repeat(L, reps, 0)).reshape(models, reps, p)
