@@ -3,7 +3,7 @@
 import functools
 from typing import Any
 
-from hatrix._execution import Array, ArrayLike, Result, ops, same_rows, xp
+from hatrix._execution import Array, ArrayLike, Operand, Result, ops, same_rows, xp
 from hatrix._inference.numerics import only, positive, root
 from hatrix._inference.rows import leverages, on_rows
 from hatrix._kernel import (
@@ -15,7 +15,16 @@ from hatrix._kernel import (
     length,
     row_products,
 )
-from hatrix._layouts import NanPolicy, by_size, read_groups, read_problem, solve, solve_groups
+from hatrix._layouts import (
+    Grouping,
+    NanPolicy,
+    Problem,
+    by_size,
+    read_groups,
+    read_problem,
+    solve,
+    solve_groups,
+)
 
 
 class Influence(Result):
@@ -50,10 +59,18 @@ def influence(
     """
     problem = read_problem(X, y, weights, offset, nan_policy, axis)
     if groups is None:
-        return on_rows(_influence, solve(problem), problem)
+        return influence_of(solve(problem), problem)
     same_rows(axis, X=X, y=y, groups=groups)
-    grouping, within = read_groups(groups, None, problem), functools.partial(on_rows, _influence)
-    return by_size(within, solve_groups(problem, grouping), problem, grouping, per_row=True)
+    grouping = read_groups(groups, None, problem)
+    return influence_of(solve_groups(problem, grouping), problem, grouping)
+
+
+def influence_of(solved: Operand, problem: Problem, grouping: Grouping | None = None) -> Influence:
+    """The same for a problem that is solved already."""
+    within = functools.partial(on_rows, _influence)
+    if grouping is None:
+        return within(solved, problem)
+    return by_size(within, solved, problem, grouping, per_row=True)
 
 
 def _influence(solution: Solution, block: Block) -> Influence:
