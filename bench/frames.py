@@ -1,13 +1,21 @@
-"""From a data frame to a frame of coefficients with p-values."""
+"""From a data frame to frames of results: many groups, rolling fits, and one small analysis."""
 
+import os
+import subprocess
+import sys
 import time
 
+import formulaic  # noqa: F401
+import narwhals.stable.v2 as nw
 import numpy as np
+import pandas as pd
 import polars as pl
 import polars_ds
 import statsmodels.api as sm
 import statsmodels.formula.api as smf
 from harness import check, heading, realistic, report, seconds
+from statsmodels.stats import outliers_influence
+from statsmodels.stats.multicomp import pairwise_tukeyhsd
 
 import hatrix as hx
 
@@ -84,10 +92,76 @@ def one_model(rows=100):
         report(f"`{formula}`, {rows} rows, pandas", seconds(own), peers)
 
 
+def our_analysis(data, formula):
+    model = hx.lm(formula, data)
+    str(model.summary())
+    return model.anova()["fvalue"], model.pairs("a"), model.diagnostics()["cooks_distance"]
+
+
+def their_analysis(data, formula):
+    """Its Tukey's test compares raw means, which is the less work."""
+    result = smf.ols(formula, data).fit()
+    str(result.summary())
+    pairs = pairwise_tukeyhsd(data["y"], data["a"])
+    influence = outliers_influence.OLSInfluence(result)
+    # summary_frame() would refit the model without each row. These need no refit.
+    measures = influence.hat_matrix_diag, influence.resid_studentized, influence.cooks_distance[0]
+    return sm.stats.anova_lm(result, typ=2)["F"], pairs, measures[-1]
+
+
+def two_formulas(analysis, rows=60):
+    rng = np.random.default_rng(0)
+    factors = {"a": rng.choice([*"pqr"], rows), "b": rng.choice([*"uv"], rows)}
+    data = pd.DataFrame(factors | {"x": rng.normal(40, 9, rows), "y": rng.normal(5, 1, rows)})
+    nw.from_native(data[:0])  # narwhals imports its support for pandas at first use
+    start = time.perf_counter()
+    results = [analysis(data, formula) for formula in ("y ~ a + x", "y ~ a * b + x")]
+    return time.perf_counter() - start, [(np.sort(F), np.array(cook)) for F, _, cook in results]
+
+
+def small_analysis(processes=3):
+    def fresh(name):
+        code = f"import frames; print(frames.two_formulas(frames.{name})[0])"
+        here = os.path.dirname(os.path.abspath(__file__))
+        run = [sys.executable, "-c", code]
+        return min(float(subprocess.check_output(run, cwd=here)) for _ in range(processes))
+
+    check(two_formulas(our_analysis)[1], two_formulas(their_analysis)[1])
+    work = "Two formulas with summary, ANOVA, Tukey's pairs and diagnostics"
+    report(f"{work}, first call", fresh("our_analysis"), {"statsmodels": fresh("their_analysis")})
+    own, theirs = (seconds(two_formulas, a) for a in (our_analysis, their_analysis))
+    report("The same, warm", own, {"statsmodels": theirs})
+
+
+def rolling(stocks=2000, days=750, window=60):
+    """Daily returns, date by date, of stocks that are listed at different times."""
+    rng = np.random.default_rng(0)
+    day, stock = np.nonzero(np.arange(days)[:, None] >= rng.integers(-days, days - 100, stocks))
+    factors = rng.normal(3e-4, 0.01, (days, 3))[day]
+    y = np.sum(factors * rng.normal(1, 0.4, (stocks, 3))[stock], 1) + rng.normal(0, 0.02, len(day))
+    data = pl.DataFrame(factors, PREDICTORS[:3]).with_columns(y=y, stock=stock, day=day)
+    for names in (PREDICTORS[:1], PREDICTORS[:3]):
+
+        def own(names=names):
+            formula = "y ~ " + " + ".join(names)
+            return hx.lm(formula, data, by="stock", time="day", window=window).coefficients()
+
+        def theirs(names=names):
+            fit = polars_ds.rolling_lin_reg(*names, target="y", window_size=window, add_bias=True)
+            return data.select(fit.over("stock", order_by="day").alias("fit"))
+
+        slopes = theirs()["fit"].struct["coeffs"].list.get(0, null_on_oob=True)
+        check(own()["x1"].to_numpy(), slopes.to_numpy())
+        work = f"Windows of {window}, {stocks:,} stocks, {len(day):,} rows, p = {len(names) + 1}"
+        report(work, seconds(own), {"polars-ds `rolling_lin_reg`": seconds(theirs)})
+
+
 def main():
     heading("Data frames")
     many_groups()
+    rolling()
     one_model()
+    small_analysis()
 
 
 if __name__ == "__main__":

@@ -15,6 +15,7 @@ from hatrix._fitting.stream import PartialFit, ols_stream, partial_fit
 from hatrix._frames.labelled import ols_xarray
 from hatrix._frames.lm import lm
 from hatrix._frames.model import Model
+from hatrix._frames.rolling import RollingModel
 from hatrix._inference.anova import Anova, anova
 from hatrix._inference.compare import Comparison, compare
 from hatrix._inference.diagnostics import ChiSquareTest, breusch_pagan, durbin_watson, vif
@@ -56,6 +57,7 @@ __all__ = [
     "Performance",
     "PermutationTest",
     "Projection",
+    "RollingModel",
     "ScanHits",
     "Status",
     "add_intercept",

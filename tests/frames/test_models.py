@@ -178,3 +178,18 @@ def test_a_batch_has_an_overview():
     table = model.statistics()
     assert list(table["status_"]) == ["a", "b", "c"] and list(table["dropped"]) == [0, 0, 1]
     assert list(table["status"]) == ["ok", "ok", "rank deficient"]
+
+
+def test_every_table_shows_the_df_of_its_own_tests(sites):
+    rows = sites.dropna().assign(g=lambda d: np.arange(len(d)) % 7).reset_index(drop=True)
+    model = hx.lm("y ~ b + x", rows, cov="cluster", clusters="g")
+    theirs = smf.ols("y ~ b + x", rows).fit(cov_type="cluster", cov_kwds={"groups": rows.g})
+    assert theirs.df_resid_inference == 6
+    for table in (model.coefficients(), model.means("b"), model.pairs("b"), model.contrast("x")):
+        assert set(table.df) == {6}
+    for table in (model.statistics(), model.anova()[:-1], model.f_test("x, b[T.v]")):
+        assert set(table.df_den) == {6}
+    assert model.f_test("x").df_resid.item() == len(rows) - 3
+    close(model.pairs("b").upper, -model.coefficients().lower[1])
+    assert "with 7 clusters" in repr(model) and "on 2 and 6 degrees" in repr(model)
+    assert repr(model).splitlines()[5].split()[3] == "6"

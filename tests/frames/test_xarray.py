@@ -40,3 +40,28 @@ def test_mistakes_are_named_before_any_work():
         hx.ols_xarray(None, FIELD.chunk(), "time", cov="robust")
     with pytest.raises(TypeError, match="DataArray"):
         hx.ols_xarray(None, VALUES, "time")
+
+
+@pytest.mark.parametrize("chunks", [None, {"time": 7}])
+def test_offsets_clusters_and_lags_go_by_their_labels(chunks):
+    rng, pixel = np.random.default_rng(1), {"lat": 20, "lon": 2}
+    offset = xr.DataArray(rng.normal(size=30), {"time": COORDS["time"]})
+    labels = xr.DataArray(np.array([None, *"abcde" * 6][:30]), offset.coords)
+    field = FIELD[rng.permutation(30)]
+    field = field.chunk(chunks) if chunks else field
+    rows = pd.DataFrame({"y": VALUES[:, 1, 2] - offset, "t": 2.0 * np.arange(30), "g": labels})
+
+    found = hx.ols_xarray(None, field, "time", offset=offset, cov="cluster", clusters=labels)
+    own = rows.dropna()
+    theirs = sm.OLS(own.y, sm.add_constant(own.t)).fit(
+        cov_type="cluster", cov_kwds={"groups": own.g.factorize()[0]}, use_t=True
+    )
+    close(found.pvalue.sel(pixel).values, theirs.pvalues, 1e-8)
+    assert list(found.df.sel(pixel).values) == [4, 4]
+
+    found = hx.ols_xarray(None, field, "time", offset=offset, cov="HAC", lags=3)
+    theirs = sm.OLS(rows.y, sm.add_constant(rows.t), missing="drop")
+    theirs = theirs.fit(cov_type="HAC", cov_kwds={"maxlags": 3})
+    close(found.stderr.sel(pixel).values, theirs.bse, 1e-8)
+    monthly = hx.ols_xarray(None, field, "time", cov="cluster", clusters="time.month")
+    assert monthly.df.sel(pixel).values[1] == 1

@@ -18,7 +18,9 @@ from hatrix._frames.formula import Term
 from hatrix._frames.sample import Sample
 from hatrix._frames.table import Frame, Repeated
 from hatrix._inference.anova import anova as anova_of_fit
+from hatrix._inference.manova import ManovaTest
 from hatrix._inference.manova import manova as manova_of_rows
+from hatrix._inference.terms import AnovaType
 
 NOTES = (
     "",
@@ -30,10 +32,10 @@ NOTES = (
 )
 
 
-def anova(fitted: Fitted, type: int) -> Frame:
+def anova(fitted: Fitted, type: AnovaType) -> Frame:
     blocks, terms = _terms(fitted, type)
     fit = fitted.fit
-    fills = dict.fromkeys(("df", "sum_sq", "fvalue", "pvalue", "partial_eta2"), np.nan)
+    fills = dict.fromkeys(("df", "sum_sq", "fvalue", "pvalue", "partial_eta2", "df_den"), np.nan)
     fills |= {"df": 0, "ambiguous": False}
     values = {name: np.full((*fit.shape, len(terms) + 1), fill) for name, fill in fills.items()}
     for chosen, sample, X in _recoded(fitted, fitted.sample, blocks, type):
@@ -41,17 +43,22 @@ def anova(fitted: Fitted, type: int) -> Frame:
         for name, column in values.items():
             column[..., :-1][chosen] = getattr(table, name)
     values["df"][..., -1], values["sum_sq"][..., -1] = fit.df_resid, fit.rss
-    notes = _notes(values, np.isnan(fit.rss), _empty_cells(fitted, fitted.sample, [*terms, ()]))
-    notes.positions[..., -1] = np.where(np.isnan(fit.rss), len(NOTES) - 1, 0)
-    return fitted.frame({"term": [*map(":".join, terms), "Residuals"]}, values | {"note": notes})
+    failed = np.isnan(np.asarray(fit.rss))
+    notes = _notes(values, failed, _empty_cells(fitted, fitted.sample, [*terms, ()]))
+    notes.positions[..., -1] = np.where(failed, len(NOTES) - 1, 0)
+    df_den = values.pop("df_den")
+    last = {"note": notes, "df_den": np.where(np.isnan(values["pvalue"]), np.nan, df_den)}
+    return fitted.frame({"term": [*map(":".join, terms), "Residuals"]}, values | last)
 
 
-def manova(fitted: Fitted, type: int, test: str) -> Frame:
+def manova(fitted: Fitted, type: AnovaType, test: ManovaTest) -> Frame:
     sample = fitted.sample
-    if sample.y.ndim == 1 or sample.cov != "classical":
+    if sample.y.ndim == 1 or sample.robust.kind != "classical":
         raise ValueError(
             'manova needs several responses, as in "y1 + y2 ~ x", and cov="classical".'
         )
+    if sample.weights is not None and sample.weights.ndim > 1:
+        raise ValueError("manova needs the same weights for every response, but got a matrix.")
     blocks, terms = _terms(fitted, type)
     jointly = sample.jointly()
     ((_, _, X),) = _recoded(fitted, jointly, blocks, type)
@@ -91,7 +98,7 @@ def _empty_cells(fitted: Fitted, sample: Sample, terms: list[Term]) -> np.ndarra
     return empty
 
 
-def _terms(fitted: Fitted, type: int) -> tuple[dict[Term, list[Product]], dict[Any, Any]]:
+def _terms(fitted: Fitted, type: AnovaType) -> tuple[dict[Term, list[Product]], dict[Any, Any]]:
     """The blocks of each term, and the columns of each but the intercept."""
     choice("type", type, (1, 2, 3))
     blocks = fitted.design.code_terms(share=False)
@@ -103,7 +110,7 @@ def _terms(fitted: Fitted, type: int) -> tuple[dict[Term, list[Product]], dict[A
 
 
 def _recoded(
-    fitted: Fitted, sample: Sample, blocks: dict[Term, list[Product]], type: int
+    fitted: Fitted, sample: Sample, blocks: dict[Term, list[Product]], type: AnovaType
 ) -> Iterator[tuple[Any, Sample, np.ndarray]]:
     """An index of responses that share a design for these tests, their sample, and that design."""
     design = fitted.design

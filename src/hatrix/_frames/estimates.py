@@ -9,13 +9,15 @@ import numpy as np
 from hatrix._fitting.fit import Fit
 from hatrix._frames.fitted import Fitted
 from hatrix._frames.hypotheses import read_hypotheses
-from hatrix._frames.sample import Sample, pad, padded_size
+from hatrix._frames.sample import Sample
 from hatrix._frames.table import Frame, Repeated
 from hatrix._inference.compare import compare as compare_fits
 from hatrix._inference.describe import status_in_words
+from hatrix._layouts import encode
 
 Columns = dict[str, Any]
-STATISTICS = ("rank", "df_resid", "rss", "r2", "adj_r2", "fvalue", "df_model", "f_pvalue")
+_STATISTICS = ["rank", "df_resid", "rss", "r2", "adj_r2", "fvalue", "df_model", "f_pvalue"]
+_STATISTICS += ["loglik", "aic", "bic", "status", "df_den"]
 
 
 def coefficients(fitted: Fitted, level: float) -> Columns:
@@ -26,23 +28,32 @@ def coefficients(fitted: Fitted, level: float) -> Columns:
     """
     fit = fitted.fit
     lower, upper = fit.conf_int(level)
-    values = {"estimate": fit.coef, "stderr": fit.stderr, "tvalue": fit.tvalue}
-    values |= {"pvalue": fit.pvalue, "lower": lower, "upper": upper}
+    values: Columns = {"estimate": fit.coef, "stderr": fit.stderr, "tvalue": fit.tvalue}
+    values |= {"pvalue": fit.pvalue, "lower": lower, "upper": upper, "df": fit.df}
     if np.any(fit.status):
         present = map(fitted.sample.has_levels, fitted.design.factors.values())
         whole = math.prod(a.all(-1, keepdims=True) for a in present) > 0
         shown = ~fit.aliased & (fit.estimable | whole)
         values = {name: np.where(shown, column, np.nan) for name, column in values.items()}
-    return values | {"aliased": fit.aliased, "estimable": fit.estimable}
+    df = values.pop("df")
+    return values | {"aliased": fit.aliased, "estimable": fit.estimable, "df": df}
 
 
 def statistics(fitted: Fitted) -> Frame:
     fit = fitted.fit
-    values = {"nobs": fit.nobs, "dropped": fitted.sample.dropped(), "sigma": np.sqrt(fit.sigma2)}
-    values |= {name: getattr(fit, name) for name in (*STATISTICS, "loglik", "aic", "bic")}
-    flags, index = np.unique(fit.status, return_inverse=True)
-    status = Repeated(list(map(status_in_words, flags)), index.reshape(*fit.shape, 1))
-    return fitted.frame({}, _once(values) | {"status": status})
+    values = _once({"nobs": fit.nobs, "dropped": fitted.sample.dropped()} | measures(fit))
+    values["status"] = statuses(values["status"])
+    return fitted.frame({}, values)
+
+
+def measures(fit: Fit) -> Columns:
+    """`(...)` columns that describe each model."""
+    return {"sigma": np.sqrt(fit.sigma2)} | {name: getattr(fit, name) for name in _STATISTICS}
+
+
+def statuses(status: np.ndarray) -> Repeated:
+    flags, index = encode(status, "status")
+    return Repeated(list(map(status_in_words, flags)), index)
 
 
 def _once(values: Columns) -> Columns:
@@ -52,16 +63,13 @@ def _once(values: Columns) -> Columns:
 
 def linear(fit: Fit, L: np.ndarray, level: float | None, value: Any = 0.0) -> Columns:
     """`(..., k)` columns for the rows of `L (..., k, p)`, with intervals if there is a `level`."""
-    k = L.shape[-2]
-    size = padded_size(k, 16) if np.prod(fit.shape) * k <= 4096 else k
-    L, value = pad(L, size, 0, axis=-2), pad(value + np.zeros(k), size, 0)
     test = fit.contrast(L, value)
-    df = np.broadcast_to(np.asarray(fit.df_resid)[..., None], test.estimate.shape)
-    values = {"estimate": test.estimate, "stderr": test.stderr, "df": df}
-    values |= {"tvalue": test.tvalue, "pvalue": test.pvalue}
+    values = {
+        name: getattr(test, name) for name in ("estimate", "stderr", "df", "tvalue", "pvalue")
+    }
     if level is not None:
         values["lower"], values["upper"] = fit.predict_interval(L, level=level)
-    return {name: a[..., :k] for name, a in (values | {"estimable": test.estimable}).items()}
+    return values | {"estimable": test.estimable}
 
 
 def contrast(fitted: Fitted, hypotheses: str | Sequence[str], level: float) -> Frame:
@@ -75,7 +83,8 @@ def f_test(fitted: Fitted, hypotheses: str | Sequence[str]) -> Frame:
     labels, L, value = read_hypotheses(hypotheses, fitted.design.names)
     test = fitted.fit.f_test(L, value)
     values = {"df": test.df, "df_resid": fitted.fit.df_resid, "fvalue": test.fvalue}
-    values |= {"pvalue": test.pvalue, "estimable": linear(fitted.fit, L, None)["estimable"].all(-1)}
+    values |= {"pvalue": test.pvalue, "estimable": fitted.fit.contrast(L).estimable.all(-1)}
+    values["df_den"] = test.df_den
     return fitted.frame({"hypothesis": [", ".join(labels)]}, _once(values))
 
 
@@ -88,7 +97,7 @@ def compare(one: Fitted, two: Fitted) -> Frame:
     both = a.fit(np.concatenate([one.X, two.X], -1))
     nested = both.rank == np.maximum(one.fit.rank, two.fit.rank)
     tests = ("fvalue", "pvalue", "lr", "lr_pvalue")
-    values = {"df": test.df, "df_resid": test.df_resid}
+    values: Columns = {"df": test.df, "df_resid": test.df_resid}
     values |= {name: np.where(nested, getattr(test, name), np.nan) for name in tests}
     return one.frame({}, _once(values | {"nested": nested}))
 

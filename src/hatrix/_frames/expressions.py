@@ -197,11 +197,16 @@ class Expression:
         alias = f"_c{self.columns.index(column)}"
         return not re.search(rf"(?<!_days\()\b{alias}\b", self.code or "")
 
+    @property
+    def lags(self) -> bool:
+        """Whether it reads neighbouring rows."""
+        return bool(self.methods & _LAGS)
+
     def require_no_lag(self) -> None:
-        if self.methods & _LAGS and "groupby" not in self.methods:
+        if self.lags and "groupby" not in self.methods:
             raise ValueError(
                 f"{self.name} would reach from one group of by into another. Group it, as in "
-                "x.groupby(g).shift(1), or add it as a column."
+                "I(x.groupby(g).shift(1)), or add it as a column."
             )
 
     def evaluate(self, data: Mapping[str, Series]) -> Numbers | Categories:
@@ -213,7 +218,7 @@ class Expression:
         for alias in inputs.keys() - self.gap_aware:
             present &= inputs[alias].notna().to_numpy()
         # A lag must not close up over a row that another column lacks.
-        seen = np.ones_like(present) if self.methods & _LAGS else present
+        seen = np.ones_like(present) if self.lags else present
         values = self._run({alias: a[seen] for alias, a in inputs.items()}, data)
         if len(values.missing) != seen.sum():
             raise ValueError(f"{self.name} must give one value for each row.")

@@ -1,32 +1,43 @@
 """Fits along a named dimension of xarray data, in memory or chunked with Dask."""
 
 from collections.abc import Hashable
-from typing import Any
+from typing import TYPE_CHECKING, Any, get_args
 
 import numpy as np
 
-from hatrix._execution import import_extra, precision_of
+from hatrix._execution import choice, import_extra, precision_of
+from hatrix._fitting.fit import Ginv
 from hatrix._fitting.ols import ols
 from hatrix._frames.matching import require_order
-from hatrix._frames.table import as_numbers, as_series
+from hatrix._frames.table import as_numbers, as_series, factorize
+from hatrix._frames.text import require_labels
 from hatrix._frames.times import time_kind
+from hatrix._inference.robust import Cov, read_covariance
+from hatrix._layouts import NanPolicy
 
-_PER_TERM = ("coef", "stderr", "tvalue", "pvalue")
+if TYPE_CHECKING:
+    from xarray import DataArray, Dataset
+else:
+    DataArray = Dataset = Any
+
+_PER_TERM = ("coef", "stderr", "tvalue", "pvalue", "df")
 _PER_MODEL = ("rss", "r2")
 _COUNTS = ("nobs", "df_resid", "status")
 
 
 def ols_xarray(
-    X: Any,
-    y: Any,
+    X: Dataset | None,
+    y: DataArray,
     dim: Hashable,
     *,
-    weights: Any = None,
-    nan_policy: str = "omit",
-    ginv: str = "drop",
-    cov: str = "classical",
+    weights: DataArray | None = None,
+    offset: DataArray | None = None,
+    nan_policy: NanPolicy = "omit",
+    ginv: Ginv = "drop",
+    cov: Cov | None = None,
+    clusters: DataArray | str | None = None,
     lags: int | None = None,
-) -> Any:
+) -> Dataset:
     """Fit a model along `dim` at every other position of `y`. Chunked input gives a lazy result.
 
     Args:
@@ -36,14 +47,19 @@ def ols_xarray(
         y: A DataArray.
         dim: The dimension of the observations.
         weights: A DataArray. Like X, it must have the labels that `y` has, in any order.
+        offset: Likewise.
+        clusters: Likewise, or the name of a coordinate of `y`, such as `"time.year"`.
 
     The other arguments are those of `ols`, but gaps are omitted by default, as in xarray.
+    `cov="HAC"` takes the observations in the order of their coordinate, if it tells them apart.
 
     Returns:
-        A Dataset of `coef`, `stderr`, `tvalue` and `pvalue`, with a dimension `term`, and of
-        `rss`, `r2`, `nobs`, `df_resid` and `status`.
+        A Dataset of `coef`, `stderr`, `tvalue`, `pvalue` and `df`, with a dimension `term`, and
+        of `rss`, `r2`, `nobs`, `df_resid` and `status`.
     """
-    xr = import_extra("xarray", "xarray")
+    xr, robust = import_extra("xarray", "xarray"), read_covariance(cov, clusters, lags)
+    choice("nan_policy", nan_policy, get_args(NanPolicy))
+    choice("ginv", ginv, get_args(Ginv))
     if not isinstance(y, xr.DataArray):
         raise TypeError(f"y must be a DataArray, but got {type(y).__name__}. Select one variable.")
     if dim not in y.dims or "term" in y.dims:
@@ -59,23 +75,30 @@ def ols_xarray(
             f"X must be a Dataset with a variable for each column, or None, but got {X!r}."
         )
 
-    if weights is not None and not isinstance(weights, xr.DataArray):
-        raise TypeError(f"weights must be a DataArray, but got {type(weights).__name__}.")
     X = X.assign({name: _numbers(a, f"The variable {name!r} of X") for name, a in X.items()})
-    arrays = [_aligned(X.to_dataarray("term"), y, "X"), _numbers(y, "y")]
-    if weights is not None:
-        arrays.append(_aligned(_numbers(weights, "weights"), y, "weights"))
-    if any(dim not in a.dims for a in arrays):
-        raise ValueError(f"X and weights must have the dimension {dim!r}.")
-    arrays = [a if a.chunks is None else a.chunk(_whole(a, dim)) for a in arrays]
+    arrays = {"X": _aligned(X.to_dataarray("term"), y, "X"), "y": _numbers(y, "y")}
+    labels = y[clusters] if isinstance(clusters, str) else clusters
+    for name, given in {"weights": weights, "offset": offset, "clusters": labels}.items():
+        if given is not None:
+            if not isinstance(given, xr.DataArray):
+                raise TypeError(f"{name} must be a DataArray, but got {type(given).__name__}.")
+            values = _codes(given, nan_policy) if name == "clusters" else _numbers(given, name)
+            arrays[name] = _aligned(values, y, name)
+    for name, array in arrays.items():
+        if dim not in array.dims:
+            raise ValueError(f"{name} must have the dimension {dim!r}, but has {array.dims}.")
+    index = y.get_index(dim)
+    ordered = index.dtype.kind in "iuf" or time_kind(as_series(index.to_flat_index()))
+    if robust.lags and ordered and index.is_unique and not index.is_monotonic_increasing:
+        arrays = {name: a.isel({dim: index.argsort()}) for name, a in arrays.items()}
+    arrays = {k: a if a.chunks is None else a.chunk(_whole(a, dim)) for k, a in arrays.items()}
     options = {"nan_policy": nan_policy, "ginv": ginv, "cov": cov, "lags": lags}
-    dtype = precision_of(*(np.empty(0, a.dtype) for a in arrays))
-    _fit_block(np.empty((0, 1, 1)), np.empty((0, 1)), **options)  # bad options raise now, not later
+    dtype = precision_of(*(np.empty(0, a.dtype) for k, a in arrays.items() if k != "clusters"))
     results = xr.apply_ufunc(
         _fit_block,
-        *arrays,
-        kwargs=options,
-        input_core_dims=[[dim, "term"], [dim], [dim]][: len(arrays)],
+        *arrays.values(),
+        kwargs={"names": tuple(arrays), **options},
+        input_core_dims=[[dim, "term"]] + [[dim]] * (len(arrays) - 1),
         output_core_dims=[["term"]] * len(_PER_TERM) + [[]] * len(_PER_MODEL + _COUNTS),
         dask="parallelized",
         output_dtypes=[dtype] * len(_PER_TERM + _PER_MODEL) + [np.int32] * len(_COUNTS),
@@ -97,6 +120,15 @@ def _numbers(array: Any, what: str) -> Any:
         return xr.DataArray(convert(np.asarray(array.data)), array.coords, array.dims)
     values = array.data.map_blocks(convert, dtype=float)
     return xr.DataArray(values, array.coords, array.dims)
+
+
+def _codes(clusters: DataArray, nan_policy: NanPolicy) -> DataArray:
+    """Labels as integers, and −1 where one is missing."""
+    codes, levels = factorize(as_series(clusters.values.ravel()))
+    require_labels("clusters", levels, "To take it as it stands, pass integer codes.")
+    if nan_policy != "omit" and np.any(codes < 0):
+        raise ValueError('clusters has a missing label. To drop its rows, pass nan_policy="omit".')
+    return type(clusters)(codes.reshape(clusters.shape), clusters.coords, clusters.dims)
 
 
 def _aligned(array: Any, y: Any, what: str) -> Any:
@@ -122,6 +154,9 @@ def _whole(array: Any, dim: Hashable) -> dict[Hashable, Any]:
     return {name: -1 if name in (dim, "term") else others for name in array.dims}
 
 
-def _fit_block(X: Any, y: Any, weights: Any = None, **options: Any) -> tuple[np.ndarray, ...]:
-    fit = ols(X, y, weights=weights, **options)
+def _fit_block(*arrays: np.ndarray, names: tuple[str, ...], **options: Any) -> tuple:
+    given: dict[str, Any] = dict(zip(names, arrays, strict=True))
+    if "clusters" in given and np.any(lacking := given["clusters"] < 0):
+        given["weights"] = np.where(lacking, False, given.get("weights", True))
+    fit = ols(**given, **options)
     return tuple(np.array(getattr(fit, name)) for name in _PER_TERM + _PER_MODEL + _COUNTS)

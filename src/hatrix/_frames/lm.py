@@ -1,7 +1,7 @@
 """Linear models from a formula and a data frame."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias, TypedDict, Unpack, overload
 
 import numpy as np
 
@@ -12,27 +12,74 @@ from hatrix._frames.fitted import Fitted
 from hatrix._frames.formula import parse
 from hatrix._frames.groups import Groups
 from hatrix._frames.model import Model
-from hatrix._frames.responses import from_formula, from_matrix
+from hatrix._frames.order import order_in_time, require_ordered_lags
+from hatrix._frames.responses import Matrix, from_formula, from_matrix, is_matrix, weights_like
+from hatrix._frames.rolling import RollingModel, Rows, Window, require_window
 from hatrix._frames.sample import Sample, as_names, read_numbers, read_offset
 from hatrix._frames.table import Frame, Table
 from hatrix._frames.text import column_of_labels, read_labels, require_factor
-from hatrix._inference.robust import read_covariance
+from hatrix._inference.robust import Cov, read_covariance
+
+Column: TypeAlias = str | ArrayLike
+"""A column's name, or a value for each row."""
+
+
+class _Keywords(TypedDict, total=False):
+    lags: int | None
+    time: str | None
+    responses: ArrayLike | Mapping[str, ArrayLike] | None
+    axis: int
+    context: Mapping[str, Any] | None
+
+
+@overload
+def lm(
+    formula: str,
+    data: Frame,
+    by: str | Sequence[str] | None = None,
+    weights: Column | None = None,
+    offset: Column | None = None,
+    cov: Cov | None = None,
+    clusters: Column | None = None,
+    *,
+    window: None = None,
+    **keywords: Unpack[_Keywords],
+) -> Model: ...
+
+
+@overload
+def lm(
+    formula: str,
+    data: Frame,
+    by: str | Sequence[str] | None = None,
+    weights: Column | None = None,
+    offset: Column | None = None,
+    cov: Cov | None = None,
+    clusters: Column | None = None,
+    *,
+    window: Window,
+    min_rows: int | None = None,
+    **keywords: Unpack[_Keywords],
+) -> RollingModel: ...
 
 
 def lm(
     formula: str,
     data: Frame,
     by: str | Sequence[str] | None = None,
-    weights: str | ArrayLike = None,
-    offset: str | ArrayLike = None,
-    cov: str = "classical",
-    clusters: str | ArrayLike = None,
+    weights: Column | None = None,
+    offset: Column | None = None,
+    cov: Cov | None = None,
+    clusters: Column | None = None,
     *,
     lags: int | None = None,
-    responses: ArrayLike = None,
+    time: str | None = None,
+    window: Window | None = None,
+    min_rows: int | None = None,
+    responses: ArrayLike | Mapping[str, ArrayLike] | None = None,
     axis: int = -1,
     context: Mapping[str, Any] | None = None,
-) -> Model:
+) -> Model | RollingModel:
     """Fit a linear model for each response in each group. Each drops its own incomplete rows.
 
     A formula is evaluated as Python code, so never take one from a source that you do not trust.
@@ -42,11 +89,16 @@ def lm(
         data: A pandas or polars frame, an Arrow table or a dict of columns, of n rows. Results
             are frames of the same library, and of pandas for a dict.
         by: The columns whose labels divide the rows into groups.
-        weights: A column's name or `(n,)` values, as for `ols`.
-        offset: Likewise. The formula may also hold `offset(...)`.
+        weights: A column's name or `(n,)` values, as for `ols`. Or a matrix like `responses`.
+        offset: A column's name or `(n,)` values. The formula may also hold `offset(...)`.
         cov: As for `ols`.
-        clusters: A column's name or `(n,)` labels, for `cov="cluster"`.
+        clusters: A column's name or `(n,)` labels, as for `ols`.
         lags: For `cov="HAC"`.
+        time: The column of numbers or dates that orders each group's rows, for `window` and for
+            `cov="HAC"`. Without it, they are taken as they stand.
+        window: A number of rows, or `"expanding"`. It gives a `RollingModel`, with a fit for the
+            window that ends at each row.
+        min_rows: As for `ols_rolling`.
         responses: A `(k, n)` array or frame, such as genes by samples, for a formula with nothing
             on its left.
         axis: The axis of `responses` that runs over the rows of `data`.
@@ -60,8 +112,9 @@ def lm(
         0  Intercept    1.0952  0.2401
         1          x    1.0286  0.0172
     """
-    lags, table, by = read_covariance(cov, clusters, lags).lags, Table(data), as_names(by, "by")
-    reserved = [*by, *(name for name in (weights, offset, clusters) if isinstance(name, str))]
+    robust, table, by = read_covariance(cov, clusters, lags), Table(data), as_names(by, "by")
+    require_window(window, min_rows, time, robust)
+    reserved = [*by, *(name for name in (weights, offset, clusters, time) if isinstance(name, str))]
     reserved = [column_of_labels(table, name) for name in reserved]
     parsed = parse(formula, table.names, reserved, context or {})
     if bool(parsed.responses) == (responses is not None):
@@ -71,9 +124,9 @@ def lm(
         )
     columns = table.read(parsed.columns)
     if responses is None:
-        Y, names = from_formula(parsed.responses, columns)
+        matrix = Matrix(*from_formula(parsed.responses, columns))
     else:
-        Y, names = from_matrix(responses, table, axis, parsed.columns)
+        matrix = from_matrix(responses, table, axis, parsed.columns)
     values = {name: expression.evaluate(columns) for name, expression in parsed.variables.items()}
     for name, value in values.items():
         if isinstance(value, Categories) and name in table.names and value.levels.dtype.kind == "O":
@@ -84,28 +137,43 @@ def lm(
         for expression in parsed.expressions:
             expression.require_no_lag()
     codes = None if clusters is None else read_labels(table, clusters, "clusters")[0]
-    precisions = read_numbers(table, weights, "weights")
+    if responses is not None and is_matrix(weights):
+        precisions: np.ndarray | None = weights_like(matrix, weights, table, axis, parsed.columns)
+    else:
+        precisions = read_numbers(table, weights, "weights")
     known = read_offset(table, offset, parsed, columns)
     gaps: dict[str, Any] = {name: value.missing for name, value in values.items()}
     for role, numbers in (("a weight", precisions), ("an offset", known)):
         gaps[role] = np.False_ if numbers is None else np.isnan(numbers)
     for role, labels in (("a group", groups.codes if groups else None), ("a cluster", codes)):
         gaps[role] = np.False_ if labels is None else labels < 0
+    order = None
+    if time is not None:
+        order, gaps["a time"] = order_in_time(table, time, groups)
+        require_ordered_lags(parsed, order, gaps["a time"], groups)
+    Y, names = matrix.values, matrix.names
     used = _rows_in_use(Y, gaps, precisions)
 
     design = Design(parsed, columns, values, np.asarray(used.any(0)))
     single = responses is None and len(Y) == 1
-    sample = Sample(Y[0] if single else Y, used, precisions, known, groups, codes, cov, lags)
+    sample = Sample(Y[0] if single else Y, used, precisions, known, groups, codes, robust, order)
     given = {"weights": weights, "offset": offset}
     named = {role: a if isinstance(a, str) else None for role, a in given.items() if a is not None}
     X = design.matrix(design.values, table.size)
+    if window is not None:
+        placed = ~(gaps["a group"] | gaps.get("a time", np.zeros(table.size, bool)))
+        labels = {name: table.frame.get_column(name) for name in reserved[: len(by)]}
+        labels |= {} if time is None else {time: table.frame.get_column(time)}
+        rows = Rows(sample, X, placed, labels, names, table.writer)
+        return RollingModel(formula, design, rows, window, min_rows)
     return Model(Fitted(formula, design, sample, names, table.writer, named, X, sample.fit(X)))
 
 
 def _rows_in_use(Y: np.ndarray, gaps: dict[str, Any], weights: np.ndarray | None) -> np.ndarray:
     used = ~np.isnan(Y) & (True if weights is None else weights != 0)
     for gap in gaps.values():
-        used &= ~gap
+        if gap.any():
+            used &= ~gap
     if not used.any():
         gaps = gaps | {"the response": np.isnan(Y).all(0)}
         counts = "".join(f" {gap.sum():,} lack {name}." for name, gap in gaps.items() if gap.any())

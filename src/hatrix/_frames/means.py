@@ -1,11 +1,12 @@
 """Tables of marginal means or slopes, and of contrasts among them, adjusted for their number."""
 
 import math
+from collections.abc import Callable
 from typing import Any, get_args
 
 import numpy as np
 
-from hatrix._distributions import tukey_critical, tukey_pvalue
+from hatrix._distributions import t_critical, tukey_critical, tukey_pvalue
 from hatrix._distributions.dunnett import LargestT
 from hatrix._execution import choice, data, execute, require_memory
 from hatrix._fitting.fit import Fit
@@ -13,7 +14,6 @@ from hatrix._frames.comparisons import ADJUSTED_BY, Adjustment, Comparisons, Met
 from hatrix._frames.estimates import Columns, linear
 from hatrix._frames.fitted import Fitted, free_name
 from hatrix._frames.grid import Cells
-from hatrix._frames.sample import pad, padded_size
 from hatrix._frames.table import Frame
 from hatrix._inference.multiple import adjust_pvalues
 
@@ -80,7 +80,7 @@ def _joined(tables: list[Columns]) -> Columns:
 
 def _estimates(fit: Fit, cells: Cells, rows: Comparisons) -> Columns:
     """A few rows at a time: all pairs of 600 means would have 10⁸ coefficients."""
-    step = padded_size(max((1 << 19) // cells.L[..., 0, :].size, 1), 16)
+    step = max((1 << 19) // cells.L[..., 0, :].size, 16)
     tables = []
     for chunk in (slice(start, start + step) for start in range(0, len(rows.cells), step)):
         offset = rows.of(cells.offset[..., None], chunk)[..., 0]
@@ -102,15 +102,9 @@ def _tukey(
     for k in np.unique(family[family > 1]):
         chosen = family == k
         pvalue[chosen] = _elementwise(tukey_pvalue, np.sqrt(2) * abs(t[chosen]), k, df[chosen])
-        critical[chosen] = _critical(alpha, k, df[chosen])
+        distinct, index = np.unique(df[chosen], return_inverse=True)
+        critical[chosen] = _elementwise(tukey_critical, alpha, k, distinct)[index] / np.sqrt(2)
     return pvalue, critical
-
-
-def _critical(alpha: float, k: int, df: np.ndarray) -> np.ndarray:
-    """Of the largest |t| among all pairs of k means. With two means, that is Student's."""
-    distinct, index = np.unique(df, return_inverse=True)
-    q = _elementwise(tukey_critical, np.full(len(distinct), alpha), k, distinct)
-    return q[index] / np.sqrt(2)
 
 
 def _by_count(values: Columns, adjust: str, alpha: float) -> tuple[np.ndarray, np.ndarray]:
@@ -125,10 +119,7 @@ def _by_count(values: Columns, adjust: str, alpha: float) -> tuple[np.ndarray, n
     else:
         method: Any = "bh" if adjust == "fdr" else adjust
         p, each = adjust_pvalues(p, method, axis=-1), alpha / count
-    critical = np.empty(p.shape)
-    for size in np.unique(each):
-        critical[each == size] = _critical(size, 2, values["df"][each == size])
-    return p, critical
+    return p, _elementwise(t_critical, each, values["df"])
 
 
 def _correlations(fit: Fit, cells: Cells, rows: Comparisons, values: Columns) -> np.ndarray:
@@ -167,9 +158,5 @@ def _joint(values: Columns, pairs: np.ndarray, alpha: float) -> tuple[np.ndarray
     return pvalue.reshape(shape), critical.reshape(shape)
 
 
-def _elementwise(function: Any, x: np.ndarray, k: int, df: np.ndarray) -> np.ndarray:
-    size = padded_size(len(x), 64) if len(x) < 1 << 16 else len(x)
-    operands = (
-        data(np.asarray(a), 0, np.dtype(float)) for a in (pad(x, size, 0.5), k, pad(df, size, 1))
-    )
-    return execute(function, *operands)[: len(x)]
+def _elementwise(function: Callable, *arguments: Any) -> np.ndarray:
+    return execute(function, *(data(np.asarray(a), 0, np.dtype(float)) for a in arguments))

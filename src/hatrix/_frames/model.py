@@ -7,12 +7,15 @@ import numpy as np
 
 from hatrix._execution import ArrayLike
 from hatrix._fitting.fit import Fit
-from hatrix._frames import anova, estimates, means, rows
+from hatrix._frames import anova, estimates, means, rows, top
 from hatrix._frames.comparisons import Adjustment, Method
 from hatrix._frames.fitted import Fitted
 from hatrix._frames.grid import Names, build_cells
 from hatrix._frames.summary import Summary, summarize
 from hatrix._frames.table import Frame
+from hatrix._inference.manova import ManovaTest
+from hatrix._inference.multiple import Adjustment as Family
+from hatrix._inference.terms import AnovaType
 
 
 class Model:
@@ -51,7 +54,7 @@ class Model:
         return summarize(self._fitted)
 
     def coefficients(self, level: float = 0.95) -> Frame:
-        """`term`, `estimate`, `stderr`, `tvalue`, `pvalue`, `lower`, `upper` and two flags.
+        """`term`, `estimate`, `stderr`, `tvalue`, `pvalue`, `lower`, `upper`, two flags, `df`.
 
         A column that is `aliased` with earlier ones has NaN, as in R. A coefficient that is not
         `estimable` depends on which column was dropped, and is NaN if the model lacks a level.
@@ -62,15 +65,16 @@ class Model:
         """A row for each model: `nobs`, rows `dropped`, `sigma`, `r2`, …, and `status` in words."""
         return estimates.statistics(self._fitted)
 
-    def anova(self, type: int = 2) -> Frame:
+    def anova(self, type: AnovaType = 2) -> Frame:
         """`term`, `df`, `sum_sq`, `fvalue`, `pvalue` and `partial_eta2`, ending with the residuals.
 
         Type 1 adds the terms in order, 2 adds each to all that do not contain it, and 3 adds each
         to all the others. None depends on the coding. Where there is no test, `note` says why.
+        `df_den` is each test's denominator df.
         """
         return anova.anova(self._fitted, type)
 
-    def manova(self, type: int = 2, test: str = "pillai") -> Frame:
+    def manova(self, type: AnovaType = 2, test: ManovaTest = "pillai") -> Frame:
         """Test each term against all responses, as `hx.manova` does, on the rows that have them."""
         return anova.manova(self._fitted, type, test)
 
@@ -173,13 +177,36 @@ class Model:
         """One F test of all the hypotheses, given as a list or joined by commas."""
         return estimates.f_test(self._fitted, hypotheses)
 
+    def top_table(
+        self,
+        hypotheses: Names | Mapping[str, Names],
+        trend: bool = False,
+        *,
+        adjust: Family = "bh",
+        level: float = 0.95,
+    ) -> Frame:
+        """Moderated tests of many responses, best first, as limma's `eBayes` and `topTable`.
+
+        It has `response`, `estimate`, `tvalue` (or `fvalue`), `pvalue`, `adjusted_pvalue` and the
+        `mean` response. Each group of `by` is an analysis of its own, unless there is one
+        response: the groups then take the place of the responses.
+
+        Args:
+            hypotheses: One, as for `contrast`, gives t tests. Several give one F test of them
+                all. A dict names either kind, and its tables follow one another by `contrast`.
+            trend: Whether the prior variance is a smooth function of the mean response.
+            adjust: As for `hx.adjust_pvalues`, within each contrast.
+            level: Of the intervals `lower` and `upper`.
+        """
+        return top.top_table(self._fitted, hypotheses, trend, adjust, level)
+
     def compare(self, other: "Model") -> Frame:
         """F and likelihood-ratio tests against a smaller or larger model; NaN if not `nested`."""
         if not isinstance(other, Model):
             raise TypeError(f"other must be a model from hx.lm, but got {type(other).__name__}.")
         return estimates.compare(self._fitted, other._fitted)
 
-    def predict(self, new_data: Frame, *, offset: str | ArrayLike = None) -> np.ndarray:
+    def predict(self, new_data: Frame, *, offset: str | ArrayLike | None = None) -> np.ndarray:
         """`([responses], m)`: the mean at each new row, or NaN if incomplete or not estimable.
 
         Each row goes to the model of its group. Without the `by` columns every group predicts
@@ -190,11 +217,11 @@ class Model:
     def predictions(
         self,
         new_data: Frame,
-        kind: str = "mean",
+        kind: rows.Interval = "mean",
         level: float = 0.95,
         *,
-        weights: str | ArrayLike = None,
-        offset: str | ArrayLike = None,
+        weights: str | ArrayLike | None = None,
+        offset: str | ArrayLike | None = None,
     ) -> Frame:
         """`predict` as a frame: `estimate`, its `stderr`, `lower`, `upper` and `estimable`.
 

@@ -1,17 +1,21 @@
 """Results for each row: predictions at new ones, and diagnostics of the fitted ones."""
 
+import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal, TypeAlias, get_args
 
+import jax
 import numpy as np
 
 from hatrix._execution import choice, require_memory
 from hatrix._fitting.fit import Fit
 from hatrix._frames.estimates import Columns
 from hatrix._frames.fitted import Fitted, tidy
-from hatrix._frames.sample import pad, padded_size, read_numbers, read_offset
+from hatrix._frames.sample import read_numbers, read_offset
 from hatrix._frames.table import Frame, Repeated, Table
 from hatrix._frames.times import require_same_kind
+
+Interval: TypeAlias = Literal["mean", "observation"]
 
 
 def _by_row(
@@ -20,21 +24,20 @@ def _by_row(
     """`function(fit, X, *rows)` in chunks. With `codes`, each row goes to its own group's model."""
     m, p = X.shape
     batch = fit.shape if codes is None else fit.shape[:-1]
-    models = int(np.prod(batch))
+    models = math.prod(batch)
     require_memory(64 * models * m, f"{m:,} rows for each of {models:,} models", "Take fewer.")
     # Each row takes a copy of its group's fit, so a chunk holds about 2²² numbers.
-    limit = padded_size((1 << 22) // (models * (p if codes is None else p * p + 16)), 1)
-    size = min(padded_size(m, 256 if models < 64 else 1), limit)
+    held = sum(math.prod(leaf.shape[len(fit.shape) :]) for leaf in jax.tree.leaves(fit))
+    size = max((1 << 22) // (models * (p if codes is None else held)), 1)
     parts: list[Any] = []
-    for start in range(0, max(m, 1), size):
-        chunk = slice(start, start + size)
-        given = [pad(X[chunk], size, 0, axis=-2), *(pad(a[chunk], size, 1) for a in rows)]
+    for chunk in (slice(start, start + size) for start in range(0, max(m, 1), size)):
+        given = [a[chunk] for a in (X, *rows)]
         if codes is None:
             parts.append(function(fit, *given))
         else:
-            own = fit[..., pad(codes[chunk], size, 0)]
+            own = fit[..., codes[chunk]]
             parts.append([a[..., 0] for a in function(own, *(a[:, None] for a in given))])
-    return [np.concatenate(arrays, -1)[..., :m] for arrays in zip(*parts, strict=True)]
+    return [np.concatenate(arrays, -1) for arrays in zip(*parts, strict=True)]
 
 
 def _mean(fit: Fit, X: np.ndarray) -> tuple:
@@ -75,9 +78,9 @@ def predict(fitted: Fitted, new_data: Frame, offset: Any) -> np.ndarray:
 
 
 def predictions(
-    fitted: Fitted, new_data: Frame, kind: str, level: float, weights: Any, offset: Any
+    fitted: Fitted, new_data: Frame, kind: Interval, level: float, weights: Any, offset: Any
 ) -> Frame:
-    choice("kind", kind, ("mean", "observation"))
+    choice("kind", kind, get_args(Interval))
     table, groups = Table(new_data, "new_data"), fitted.sample.groups
     X, known, codes = _new_rows(fitted, table, offset)
     given = _source(fitted, "weights", weights) if kind == "observation" else None
@@ -93,37 +96,35 @@ def predictions(
     values["estimable"] = ~np.isnan(values["estimate"])
     labels = fitted.group_labels()
     if groups and codes is not None:
-        labels = _each_row({name: table.frame.get_column(name) for name in groups.labels})
+        labels = each_row({name: table.frame.get_column(name) for name in groups.labels})
     # A dict has no library of its own.
     writer = fitted.writer._replace(row_index=None) if isinstance(new_data, dict) else table.writer
     responses = fitted.response_labels(estimate.ndim)
     return tidy(writer, estimate.shape, labels, responses, values, aligned=True)
 
 
-def _each_row(columns: dict[str, Any]) -> dict[str, Repeated]:
+def each_row(columns: dict[str, Any]) -> dict[str, Repeated]:
     return {name: Repeated(column, np.arange(len(column))) for name, column in columns.items()}
 
 
 def diagnostics(fitted: Fitted, dfbetas: bool = False) -> Columns:
     """`([k], n)` columns. A row of weight 0 has a fitted value and a residual, as in R."""
-    sample, n = fitted.sample, fitted.sample.size
+    sample = fitted.sample
     codes = sample.groups.codes if sample.groups else None
     (mean,) = _by_row(fitted.fit, codes, _mean, fitted.X)
     mean = mean + (0 if sample.offset is None else sample.offset)
     used = sample.used.reshape(mean.shape)
     shown = used | (False if sample.weights is None else sample.weights == 0)
     mean = np.where(shown & ~np.isnan(sample.y) & (codes is None or codes >= 0), mean, np.nan)
-    *measures, (_, each) = vars(sample.influence(fitted.X)).items()
-    values = {"fitted": mean, "residual": sample.y - mean} | {k: a[..., :n] for k, a in measures}
+    *measures, (_, each) = vars(sample.influence(fitted.X, fitted.fit)).items()
+    values = {"fitted": mean, "residual": sample.y - mean} | dict(measures)
     if dfbetas:
-        values |= {
-            f"dfbetas[{name}]": each[..., :n, j] for j, name in enumerate(fitted.design.names)
-        }
+        values |= {f"dfbetas[{name}]": each[..., j] for j, name in enumerate(fitted.design.names)}
     return values | {"used": used}
 
 
 def diagnostics_frame(fitted: Fitted, dfbetas: bool) -> Frame:
     sample = fitted.sample
-    labels = _each_row(sample.groups.columns if sample.groups else {})
+    labels = each_row(sample.groups.columns if sample.groups else {})
     parts = labels, fitted.response_labels(2), diagnostics(fitted, dfbetas)
     return tidy(fitted.writer, sample.y.shape, *parts, aligned=True)

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from hatrix._execution import ArrayLike
 from hatrix._fitting.fit import Fit
 from hatrix._fitting.groups import ols_groups
 from hatrix._fitting.ols import ols
@@ -15,7 +16,10 @@ from hatrix._frames.formula import Formula
 from hatrix._frames.groups import Groups
 from hatrix._frames.responses import from_formula
 from hatrix._frames.table import Series, Table, as_numbers
-from hatrix._inference.influence import Influence, influence
+from hatrix._inference.batch import operand_of
+from hatrix._inference.influence import Influence, influence_of
+from hatrix._inference.robust import Robust
+from hatrix._layouts import read_groups, read_problem
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,11 +31,13 @@ class Sample:
     used: np.ndarray
     """`(k, n)`: the rows that are complete and have weight."""
     weights: np.ndarray | None
+    """`(n,)` or `(k, n)`."""
     offset: np.ndarray | None
     groups: Groups | None
     clusters: np.ndarray | None
-    cov: str
-    lags: int | None
+    robust: Robust
+    order: np.ndarray | None
+    """`(n,)`: the rows by group and then by time, if a time is named. The rest come last."""
 
     @property
     def size(self) -> int:
@@ -42,35 +48,53 @@ class Sample:
         return self.y.shape[:-1] + ((self.groups.size,) if self.groups else ())
 
     def of_responses(self, chosen: Any) -> "Sample":
-        return dataclasses.replace(self, y=self.y[chosen], used=self.used[chosen])
+        weights = self.weights
+        if weights is not None and weights.ndim > 1:
+            weights = weights[chosen]
+        return dataclasses.replace(self, y=self.y[chosen], used=self.used[chosen], weights=weights)
 
     def jointly(self) -> "Sample":
         """With only the rows that every response has."""
         return dataclasses.replace(self, used=np.broadcast_to(self.used.all(0), self.used.shape))
 
     def fit(self, X: np.ndarray) -> Fit:
-        X, y, options = self._arguments(X)
-        options |= {"cov": self.cov, "lags": self.lags}
-        if self.clusters is not None:
-            options["clusters"] = pad(self.clusters, len(X), 0)
+        """The one place where `lm` and its tables fit a design `X (n, p)` to these rows."""
+        rows = self.order if self.robust.lags is not None else None
+        arguments = self.arguments(X, rows)
         if self.groups:
-            return ols_groups(X, y, num_groups=self.groups.size, **options)
-        return ols(X, y, **options)
+            codes = take(np.maximum(self.groups.codes, 0), rows)
+            return ols_groups(groups=codes, num_groups=self.groups.size, **arguments)
+        return ols(**arguments)
 
-    def influence(self, X: np.ndarray) -> Influence:
-        """With more than n rows, if they were padded."""
-        X, y, options = self._arguments(X)
-        return influence(X, y, **options)
+    def arguments(self, X: np.ndarray, rows: np.ndarray | None = None) -> dict[str, Any]:
+        """Those of `ols`, for all rows or for some. `rows (..., m)` give a batch of models."""
+        columns = {"y": self.y, "weights": self.precisions(), "offset": self.offset}
+        columns["clusters"] = self.clusters
+        arguments = {name: take(column, rows) for name, column in columns.items()}
+        return {
+            "X": take(X, rows, 0),
+            "cov": self.robust.kind,
+            "lags": self.robust.lags,
+        } | arguments
 
-    def _arguments(self, X: np.ndarray) -> tuple[np.ndarray, np.ndarray, dict[str, Any]]:
-        """A row that is out of use, or pads a small sample to a shape seen before, has no y."""
-        # Up to this size, reading the padding costs less than the call's own overhead.
-        n = padded_size(self.size, 256) if self.y.size <= 4096 else self.size
-        y = self.y if self.used.all() else np.where(self.used.reshape(self.y.shape), self.y, np.nan)
-        options = {"weights": pad(self.weights, n, 1), "offset": pad(self.offset, n, 0)}
-        if self.groups:
-            options["groups"] = pad(np.maximum(self.groups.codes, 0), n, 0)
-        return pad(X, n, 0, axis=-2), pad(y, n, np.nan), options | {"nan_policy": "omit"}
+    def precisions(self) -> np.ndarray | None:
+        """Weights, or a mask, that are 0 for a row out of use, whatever the row holds."""
+        if self.used.all():
+            return self.weights
+        used = self.used[0] if self._same_rows() else self.used
+        return used if self.weights is None else np.where(used, self.weights, 0)
+
+    def influence(self, X: np.ndarray, fit: Fit) -> Influence:
+        problem = read_problem(X, self.y, self.precisions(), self.offset)
+        solved = operand_of(fit).holding(fit._estimate.solution)
+        if not self.groups:
+            return influence_of(solved, problem)
+        grouping = read_groups(np.maximum(self.groups.codes, 0), self.groups.size, problem)
+        return influence_of(solved, problem, grouping)
+
+    def _same_rows(self) -> bool:
+        """Whether all responses use the same rows, so that they can share a design's factor."""
+        return bool((self.used == self.used[0]).all())
 
     def tally(self, codes: Any = 0, size: int = 1, values: np.ndarray | None = None) -> np.ndarray:
         """`(..., size)`: for each model and code, the count of its rows or their sum of `values`.
@@ -84,7 +108,7 @@ class Sample:
 
     def _models(self) -> tuple[np.ndarray, np.ndarray, tuple[int, ...]]:
         """The rows in use, the flat position of each one's model, and the shape of the batch."""
-        used = self.used[:1] if (self.used == self.used[0]).all() else self.used
+        used = self.used[:1] if self._same_rows() else self.used
         count = self.groups.size if self.groups else 1
         group = self.groups.codes if self.groups else np.zeros(self.size, int)
         batch = (len(used),) * (self.y.ndim - 1) + (count,) * bool(self.groups)
@@ -122,18 +146,27 @@ class Sample:
             lost &= self.groups.codes >= 0
         return dataclasses.replace(self, used=lost).tally()[..., 0]
 
+    def cluster_counts(self) -> np.ndarray:
+        """The number of clusters in each model. Those that use the same rows share an entry."""
+        used, model, batch = self._models()
+        size = self.size  # no code is as large
+        pairs = np.unique((model * size + self.clusters)[used])
+        return np.bincount(pairs // size, minlength=math.prod(batch))
 
-def padded_size(n: int, least: int) -> int:
-    """Each new shape is compiled, so sizes are rounded up to a power of two."""
-    return max(least, 1 << (n - 1).bit_length())
+    def mean_response(self) -> np.ndarray:
+        """`(...)`: the unweighted mean of each model's response."""
+        y = np.where(self.used, self.y, 0)
+        if self.groups:
+            codes = np.maximum(self.groups.codes, 0)
+            sums = np.array([np.bincount(codes, row, self.groups.size) for row in y])
+        else:
+            sums = y.sum(-1)
+        with np.errstate(invalid="ignore"):
+            return sums.reshape(self.shape) / self.tally()[..., 0]
 
 
-def pad(values: Any, size: int, fill: float, axis: int = -1) -> Any:
-    if values is None or values.shape[axis] == size:
-        return values
-    shape = list(values.shape)
-    shape[axis] = size - shape[axis]
-    return np.concatenate([np.ascontiguousarray(values), np.full(shape, fill, values.dtype)], axis)
+def take(values: Any, rows: np.ndarray | None, axis: int = -1) -> Any:
+    return values if values is None or rows is None else values.take(rows, axis)
 
 
 def as_names(given: str | Sequence[str] | None, what: str) -> list[str]:
@@ -143,7 +176,7 @@ def as_names(given: str | Sequence[str] | None, what: str) -> list[str]:
     return list(dict.fromkeys(names))
 
 
-def read_numbers(table: Table, given: Any, what: str) -> np.ndarray | None:
+def read_numbers(table: Table, given: str | ArrayLike | None, what: str) -> np.ndarray | None:
     if given is None:
         return None
     label = f"The {what} column {given!r}" if isinstance(given, str) else what
@@ -151,12 +184,12 @@ def read_numbers(table: Table, given: Any, what: str) -> np.ndarray | None:
 
 
 def read_offset(
-    table: Table, given: Any, formula: Formula, data: Mapping[str, Series]
+    table: Table, given: str | ArrayLike | None, formula: Formula, data: Mapping[str, Series]
 ) -> np.ndarray | None:
     """The sum of the argument and of the formula's offsets."""
     offset = read_numbers(table, given, "offset")
     if not formula.offsets:
         return offset
     return from_formula(formula.offsets, data, "offset")[0].sum(0) + (
-        0 if given is None else offset
+        0 if offset is None else offset
     )

@@ -6,8 +6,11 @@ import math
 
 import numpy as np
 
+from hatrix._execution import Array
+from hatrix._fitting.fit import Fit
 from hatrix._frames.estimates import coefficients
 from hatrix._frames.fitted import Fitted
+from hatrix._frames.sample import Sample
 from hatrix._inference.describe import flag_counts, status_in_words, text_table
 
 _MOST_ROWS = 60
@@ -42,8 +45,8 @@ class Summary:
 def summarize(fitted: Fitted, whole: bool = True) -> Summary:
     """Unless it is `whole`, a long table is cut short."""
     summary = _overview(fitted) if fitted.fit.shape else _one(fitted)
-    if fitted.sample.cov != "classical":
-        summary.above.append(f"Covariance: {fitted.sample.cov}")
+    if fitted.fit.cov_type != "classical":
+        summary.above.append(f"Covariance: {_covariance(fitted.sample)}")
     for role, source in fitted.sources.items():
         summary.above.append(f"{role.capitalize()}: {source or 'given'}")
     if not whole and len(summary.rows) > _MOST_ROWS:
@@ -52,11 +55,32 @@ def summarize(fitted: Fitted, whole: bool = True) -> Summary:
     return summary
 
 
-def _number(value: float) -> str:
-    return "" if np.isnan(value) else f"{value + 0:.4g}"
+def _covariance(sample: Sample) -> str:
+    kind, lags = sample.robust.kind, sample.robust.lags
+    if sample.clusters is not None:
+        return f"{kind}, with {_range(sample.cluster_counts())} clusters"
+    return kind if lags is None else f"{kind}, with {lags} lag{'s' * (lags != 1)}"
 
 
-def _pvalue(p: float) -> str:
+def _range(values: np.ndarray) -> str:
+    ends = (_degrees(values.min()), _degrees(values.max()))
+    return " to ".join(dict.fromkeys(ends))
+
+
+def _degrees(df: float | Array) -> str:
+    return "" if math.isnan(df) else f"{df:,.2f}".rstrip("0").removesuffix(".")
+
+
+def _has_own_df(fit: Fit) -> bool:
+    """Whether any t test has other df than the residuals do."""
+    return bool(np.any(abs(fit.df - np.asarray(fit.df_resid)[..., None]) > 0))
+
+
+def _number(value: float | Array) -> str:
+    return "" if math.isnan(value) else f"{value + 0:.4g}"
+
+
+def _pvalue(p: float | Array) -> str:
     return "<1e-300" if p < 1e-300 else _number(p)
 
 
@@ -68,18 +92,21 @@ def _one(fitted: Fitted) -> Summary:
         ["aliased", "not estimable", "***", "**", "*"],
         "",
     )
-    numbers = (map(_number, values[name]) for name in ("estimate", "stderr", "tvalue"))
-    rows = zip(fitted.design.names, *numbers, map(_pvalue, p), map(str, marks), strict=True)
+    columns = {name: map(_number, values[name]) for name in ("estimate", "stderr")}
+    if _has_own_df(fit):
+        columns["df"] = map(_degrees, values["df"])
+    columns |= {"t": map(_number, values["tvalue"]), "p": map(_pvalue, p)}
+    rows = zip(fitted.design.names, *columns.values(), map(str, marks), strict=True)
     below = [
         "*** p < 0.001, ** p < 0.01, * p < 0.05",
         f"Residual standard error {fit.sigma2**0.5:.4g} on {fit.df_resid:,} degrees of freedom",
         f"R² {fit.r2:.4g}, adjusted {fit.adj_r2:.4g}",
     ]
-    if not np.isnan(fit.fvalue):
-        degrees = f"{fit.df_model} and {fit.df_resid:,} degrees of freedom"
+    if not math.isnan(fit.fvalue):
+        degrees = f"{fit.df_model} and {_degrees(fit.df_den)} degrees of freedom"
         below.append(f"F {fit.fvalue:.4g} on {degrees}, p {_pvalue(fit.f_pvalue)}")
     if fit.status:
-        below.append(f"Flagged: {status_in_words(fit.status)}")
+        below.append(f"Flagged: {status_in_words(int(fit.status))}")
     if fit.aliased.any():
         below.append(
             "An aliased column depends on earlier ones. A coefficient that is not estimable "
@@ -89,11 +116,11 @@ def _one(fitted: Fitted) -> Summary:
         f"Linear model: {fitted.formula}",
         f"{fit.nobs:,} rows used, {fitted.sample.dropped():,} dropped as incomplete",
     ]
-    return Summary(above, ["", "estimate", "stderr", "t", "p", ""], list(map(list, rows)), below)
+    return Summary(above, ["", *columns, ""], list(map(list, rows)), below)
 
 
-def _spread(values: np.ndarray) -> list[str]:
-    known = values[np.isfinite(values)]
+def _spread(values: Array) -> list[str]:
+    known = np.asarray(values)[np.isfinite(np.asarray(values))]
     return list(map(_number, np.percentile(known, [5, 50, 95]))) if known.size else [""] * 3
 
 
@@ -111,6 +138,9 @@ def _overview(fitted: Fitted) -> Summary:
     ]
     if sample.groups and sample.groups.codes.min() < 0:
         above.append(f"Rows dropped for lack of a group: {np.sum(sample.groups.codes < 0):,}")
+    df = values["df"][~np.isnan(values["df"])]
+    if _has_own_df(fit) and df.size:
+        above.append(f"Degrees of freedom of the t tests: {_range(df)}")
     rows = []
     for j, name in enumerate(fitted.design.names):
         known = fit.estimable[..., j]

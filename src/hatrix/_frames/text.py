@@ -54,10 +54,15 @@ def read_labels(table: Table, given: Any, role: str) -> tuple[np.ndarray, Any]:
     if levels.dtype.kind == "O" and (not named or name == given):
         what = f"The {role} column {name!r}" if named else role
         remedy = "To take it as it stands, pass " + (f'"C({name})".' if named else "integer codes.")
-        require_distinct(what, levels, remedy)
-        if role != "by":  # a group called NA is there for all to see, and changes no other
-            _require_no_gap(what, levels, remedy)
+        # A group called NA is there for all to see, and changes no other.
+        (require_distinct if role == "by" else require_labels)(what, levels, remedy)
     return codes, levels
+
+
+def require_labels(what: str, levels: Any, remedy: str) -> None:
+    if levels.dtype.kind == "O":
+        require_distinct(what, levels, remedy)
+        _require_no_gap(what, levels, remedy)
 
 
 def require_distinct(what: str, levels: Any, remedy: str) -> None:

@@ -1,6 +1,6 @@
 """What the plots share: axes, literal labels, and scatters that stay quick."""
 
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -9,16 +9,22 @@ from hatrix._frames.fitted import Fitted
 from hatrix._frames.model import Model
 from hatrix._frames.table import unknown
 
-Axes: TypeAlias = Any
-GUIDE = {"color": "0.55", "linewidth": 0.8, "linestyle": "--", "zorder": 1}
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+else:
+    Axes = Any
+
+GUIDE: dict[str, Any] = {"color": "0.55", "linewidth": 0.8, "linestyle": "--", "zorder": 1}
 CROWD = 5000
 
 
-def new_axes(ax: Axes = None, *grid: int, size: tuple[float, float] = (6, 4)) -> Axes:
-    if ax is not None:
-        return ax
+def new_axes(ax: Axes | None) -> Axes:
+    return new_grid(1, (6, 4)) if ax is None else ax
+
+
+def new_grid(side: int, size: tuple[float, float]) -> Any:
     pyplot = import_extra("matplotlib.pyplot", "plot")
-    return pyplot.subplots(*grid, figsize=size, layout="constrained")[1]
+    return pyplot.subplots(side, side, figsize=size, layout="constrained")[1]
 
 
 def literal(text: Any) -> str:
@@ -50,7 +56,9 @@ def legend(ax: Axes, lines: list[Any], labels: list[str]) -> None:
 
 def unwrap(model: Any, single: bool = False) -> Fitted:
     if not isinstance(model, Model):
-        raise TypeError(f"model must come from hx.lm, but got {type(model).__name__}.")
+        raise TypeError(
+            f"model must come from hx.lm without window, but got {type(model).__name__}."
+        )
     if single and model.fit.status.size > 1:
         raise ValueError(
             f"This plot shows one model, but got {model.fit.status.size:,}. Fit the group and "
@@ -68,4 +76,4 @@ def column_of(names: list[str], term: str | int | None) -> int:
         return term
     if term is not None and term not in names:
         raise unknown("coefficient", term, names, "the model")
-    return names.index(term or slopes[0])  # type: ignore[arg-type]
+    return names.index(str(term or slopes[0]))

@@ -1,5 +1,6 @@
 """The four plots that check the assumptions of one model."""
 
+from collections.abc import Sequence
 from statistics import NormalDist
 from typing import Any
 
@@ -7,17 +8,17 @@ import numpy as np
 
 from hatrix._frames import rows
 from hatrix._frames.model import Model
-from hatrix._plots.canvas import GUIDE, Axes, literal, new_axes, scatter, unwrap
+from hatrix._plots.canvas import GUIDE, Axes, literal, new_grid, scatter, unwrap
 
 
-def diagnostics(model: Model, axes: Any = None) -> np.ndarray:
+def diagnostics(model: Model, axes: Sequence[Axes] | np.ndarray | None = None) -> np.ndarray:
     """Residuals against fitted values, a normal QQ plot, scale against location, and leverage.
 
     The three most extreme rows of each are labelled with their index or position. `axes` are four,
     in any arrangement. Residuals are multiplied by the square roots of the weights.
     """
     fitted = unwrap(model, single=True)
-    axes = np.asarray(new_axes(axes, 2, 2, size=(9, 7)))
+    axes = np.asarray(new_grid(2, (9, 7)) if axes is None else axes)
     if axes.size != 4:
         raise ValueError(f"axes must be four, as from plt.subplots(2, 2), but got {axes.size}.")
     values = {name: column.ravel() for name, column in rows.diagnostics(fitted).items()}
@@ -28,7 +29,7 @@ def diagnostics(model: Model, axes: Any = None) -> np.ndarray:
         for name in ("fitted", "residual", "rstandard", "leverage", "cooks_distance")
     )
     if fitted.sample.weights is not None:
-        residual = residual * np.sqrt(abs(fitted.sample.weights[used]))
+        residual = residual * np.sqrt(abs(fitted.sample.weights.ravel()[used]))
 
     def panel(ax: Axes, x: np.ndarray, y: np.ndarray, extreme: np.ndarray, *texts: str) -> None:
         scatter(ax, x, y)
@@ -36,7 +37,11 @@ def diagnostics(model: Model, axes: Any = None) -> np.ndarray:
         ax.margins(0.08)
         for i in np.argsort(-abs(extreme))[:3]:
             if np.isfinite(extreme[i]):
-                place = {"xytext": (4, 2), "textcoords": "offset points", "fontsize": 8}
+                place: dict[str, Any] = {
+                    "xytext": (4, 2),
+                    "textcoords": "offset points",
+                    "fontsize": 8,
+                }
                 ax.annotate(literal(names[i]), (x[i], y[i]), **place)
 
     first, second, third, fourth = axes.flat

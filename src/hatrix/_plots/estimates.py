@@ -18,7 +18,7 @@ _MOST_LABELS, _MOST_INTERVALS, _MOST_LINES = 40, 1000, 10
 
 
 def coefficients(
-    model: Model, term: str | None = None, ax: Axes = None, *, level: float = 0.95
+    model: Model, term: str | None = None, ax: Axes | None = None, *, level: float = 0.95
 ) -> Axes:
     """One coefficient across a batch, in order of size, or all the slopes of one model.
 
@@ -57,7 +57,7 @@ def means(
     model: Model,
     factor: str,
     by: Names | None = None,
-    ax: Axes = None,
+    ax: Axes | None = None,
     *,
     at: Mapping[str, Any] | None = None,
     level: float = 0.95,

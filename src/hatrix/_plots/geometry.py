@@ -13,7 +13,11 @@ _DEPTH = np.array([0.5, 0.4])  # where a unit step into the page lands
 
 
 def geometry(
-    model: Model | ArrayLike, y: ArrayLike = None, ax: Axes = None, *, center: bool = False
+    model: Model | ArrayLike,
+    y: ArrayLike | None = None,
+    ax: Axes | None = None,
+    *,
+    center: bool = False,
 ) -> Axes:
     """y = ŷ + e for one model from `lm`, or for `X (n, p)` and `y (n,)`.
 
@@ -76,7 +80,7 @@ def _vectors(model: Any, y: Any, center: bool) -> tuple[np.ndarray, np.ndarray, 
             model.X[used],
             (sample.y.ravel() - (0 if sample.offset is None else sample.offset))[used],
         )
-        weights = np.ones(len(y)) if sample.weights is None else sample.weights[used]
+        weights = np.ones(len(y)) if sample.weights is None else sample.weights.ravel()[used]
     else:
         X, y = np.asarray(model, float), np.asarray(y, float)
         if X.ndim != 2 or y.shape != X.shape[:1]:

@@ -18,7 +18,7 @@ def lines(
     model: Model,
     x: str,
     by: Names | None = None,
-    ax: Axes = None,
+    ax: Axes | None = None,
     *,
     at: Mapping[str, Any] | None = None,
     level: float = 0.95,

@@ -1,0 +1,61 @@
+"""The order of each group's rows in time."""
+
+import numpy as np
+
+from hatrix._frames.extras import pd
+from hatrix._frames.formula import Formula
+from hatrix._frames.groups import Groups
+from hatrix._frames.table import Series, Table, as_numbers, examples
+from hatrix._layouts import encode
+
+
+def order_in_time(table: Table, time: str, groups: Groups | None) -> tuple[np.ndarray, np.ndarray]:
+    """The rows by group and time, followed by those that lack either; and which lack a time."""
+    if not isinstance(time, str):
+        raise TypeError(f"time must name a column, but got {type(time).__name__}.")
+    column = table.column(time)
+    ranks = _ranks(column, table.is_text(time), f"The time column {time!r}")
+    keys, lost, steps = ranks.astype(np.int64), ranks < 0, int(ranks.max(initial=0)) + 1
+    if groups:
+        keys += groups.codes * np.int64(steps)
+        lost = lost | (groups.codes < 0)
+    keys[lost] = keys.max(initial=0) + 1 + np.arange(np.count_nonzero(lost))
+    distinct, places = encode(keys, "time")
+    if len(distinct) < len(keys):
+        row = np.argmax(np.bincount(places)[places] > 1)
+        group = [str(key.iloc[groups.codes[row]]) for key in groups.keys] if groups else []
+        raise ValueError(
+            f"Several rows{' of the group ' * bool(group)}{', '.join(group)} have {time} = "
+            f"{column.iloc[row]}, so they have no order. Drop the repeats, or name the columns "
+            "that tell the series apart in by=."
+        )
+    return examples(places, len(keys)), ranks < 0
+
+
+def _ranks(column: Series, text: bool, what: str) -> np.ndarray:
+    """Integers that rise with time, and −1 where it is missing."""
+    if isinstance(column.dtype, pd.CategoricalDtype) and column.dtype.ordered and not text:
+        return column.array.codes
+    if column.dtype.kind in "iu" and not column.hasnans:
+        return encode(column.to_numpy(), "time")[1]
+    if column.dtype.kind not in "iumM":  # as floats, those would lose nanoseconds
+        if isinstance(column.dtype, pd.CategoricalDtype):
+            column = column.astype(object).infer_objects()
+        column = as_numbers(column, what)
+    return pd.factorize(column, sort=True)[0]
+
+
+def require_ordered_lags(
+    formula: Formula, order: np.ndarray, untimed: np.ndarray, groups: Groups | None
+) -> None:
+    """Code such as `x.shift(1)` reads the rows as they stand, so they must stand in time order."""
+    for expression in formula.expressions:
+        if expression.lags:
+            codes = groups.codes if groups else np.zeros(len(order), int)
+            rows = order[~untimed[order] & (codes[order] >= 0)]
+            if np.any((np.diff(rows) < 0) & (np.diff(codes[rows]) == 0)):
+                raise ValueError(
+                    f"{expression.name} reads neighbouring rows of data, which are not in the "
+                    "order of time. Sort data first."
+                )
+            return

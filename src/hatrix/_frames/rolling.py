@@ -1,0 +1,172 @@
+"""What `lm` returns for a `window`: a fit that ends at each row of the frame."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple, TypeAlias, get_args
+
+import jax
+import numpy as np
+
+from hatrix._execution import choice, count, require_memory
+from hatrix._fitting.fit import Fit
+from hatrix._fitting.rolling import ols_rolling
+from hatrix._frames.design import Design
+from hatrix._frames.estimates import Columns, measures, statuses
+from hatrix._frames.fitted import tidy
+from hatrix._frames.rows import each_row
+from hatrix._frames.sample import Sample
+from hatrix._frames.table import Frame, Repeated, Writer
+from hatrix._inference.robust import Robust
+from hatrix._kernel import Status
+
+Window: TypeAlias = int | Literal["expanding"]
+Extra: TypeAlias = Literal["stderr", "df", "tvalue", "pvalue", "lower", "upper"]
+
+
+def require_window(window: Window | None, min_rows: object, time: object, robust: Robust) -> None:
+    if isinstance(window, str) and window != "expanding":
+        raise ValueError(f'window must be a number of rows or "expanding", but got {window!r}.')
+    if window is not None and window != "expanding":
+        count("window", window)
+    if window is None and min_rows is not None:
+        raise ValueError("min_rows is only used with window.")
+    if window is None and time is not None and robust.lags is None:
+        raise ValueError('time is only used with window or with cov="HAC".')
+
+
+class Rows(NamedTuple):
+    """A frame, as `lm` has read it."""
+
+    sample: Sample
+    X: np.ndarray
+    placed: np.ndarray
+    """`(n,)`: the rows that have a group and a time, and so belong to a series."""
+    labels: Mapping[str, Any]
+    """The columns of `by` and `time`."""
+    responses: Sequence[Any]
+    writer: Writer
+
+
+class RollingModel:
+    """A linear model for the window that ends at each row, within that row's group.
+
+    Tables have a row for each row of the data, in its order and with its index, and begin with the
+    `by` and `time` columns. Several responses follow one another.
+    """
+
+    def __init__(
+        self, formula: str, design: Design, rows: Rows, window: Window, min_rows: int | None
+    ) -> None:
+        self.formula, self.window, self._design, self._rows = formula, window, design, rows
+        sample, size = rows.sample, None if window == "expanding" else int(window)
+        nbytes = 8 * sample.y.size * (len(design.names) + 2) ** 2
+        require_memory(nbytes, f"The fits of {sample.y.size:,} windows", "Fit fewer at a time.")
+        self._fits: list[Fit] = []
+        self._places, done = np.empty(sample.size, np.intp), 0
+        for index, inside in _series(sample, rows.placed, size):
+            arguments = sample.arguments(rows.X, index)
+            self._fits.append(ols_rolling(window=size, min_rows=min_rows, **arguments))
+            self._places[index[inside]] = done + np.flatnonzero(inside)
+            done += index.size
+
+    @property
+    def names(self) -> list[str]:
+        """The names of the p coefficients."""
+        return list(self._design.names)
+
+    @functools.cached_property
+    def fit(self) -> Fit:
+        """The `Fit`, of batch shape `([responses], n)`, for the array functions."""
+        return self._gather(lambda fit: fit)
+
+    def coefficients(self, *extras: Extra, level: float = 0.95) -> Frame:
+        """A column of estimates for each coefficient, NaN where its window cannot estimate it.
+
+        Each of the `extras` adds further columns, such as `stderr[x]` for `"stderr"`. `"lower"`
+        and `"upper"` are the ends of intervals at this `level`.
+        """
+        for extra in extras:
+            choice("Each extra", extra, get_args(Extra))
+
+        def read(fit: Fit) -> list[Any]:
+            ends = fit.conf_int(level) if {"lower", "upper"} & set(extras) else ()
+            known = dict(zip(("lower", "upper"), ends, strict=False))
+            values = [fit.coef, *(known[e] if e in known else getattr(fit, e) for e in extras)]
+            deficient = np.nonzero(fit.status & Status.RANK_DEFICIENT)
+            if deficient[0].size:
+                values = list(map(np.array, values))
+                shown = fit[deficient].estimable
+                for column in values:
+                    column[deficient] = np.where(shown, column[deficient], np.nan)
+            return values
+
+        columns = {}
+        for extra, values in zip(("", *extras), self._gather(read), strict=True):
+            for j, name in enumerate(self.names):
+                columns[f"{extra}[{name}]" if extra else name] = values[..., j]
+        return self._frame(columns)
+
+    def statistics(self) -> Frame:
+        """Each window's `nobs`, `sigma`, `r2`, …, and its last row's `fitted` and `residual`."""
+        sample, fit = self._rows.sample, self.fit
+        mean = fit.predict(self._rows.X[:, None])[..., 0]
+        mean = mean if sample.offset is None else mean + sample.offset
+        values = {"nobs": fit.nobs} | measures(fit) | {"fitted": mean, "residual": sample.y - mean}
+        return self._frame(values | {"status": statuses(np.asarray(fit.status))})
+
+    def _gather(self, read: Callable[[Fit], Any]) -> Any:
+        """What is read from each batch of series, `([k], series, m, ...)`, as `([k], n, ...)`."""
+        axis = self._rows.sample.y.ndim - 1
+
+        def join(*parts: np.ndarray) -> np.ndarray:
+            core = parts[0].shape[axis + 2 :]
+            flat = [
+                np.broadcast_to(a, fit.shape + core).reshape(*fit.shape[:axis], -1, *core)
+                for a, fit in zip(parts, self._fits, strict=True)
+            ]
+            return (np.concatenate(flat, axis) if flat[1:] else flat[0]).take(self._places, axis)
+
+        return jax.tree.map(join, *map(read, self._fits))
+
+    def _frame(self, values: Columns) -> Frame:
+        sample, _, _, labels, responses, writer = self._rows
+        which = {"response": Repeated(responses, np.arange(len(responses))[:, None])}
+        parts = each_row(labels), which if sample.y.ndim > 1 else {}, values
+        return tidy(writer, sample.y.shape, *parts, aligned=True)
+
+    def __repr__(self) -> str:
+        sample = self._rows.sample
+        fitted = np.count_nonzero(self._gather(lambda fit: fit.rank))
+        kind = (
+            "Expanding windows" if self.window == "expanding" else f"Windows of {self.window} rows"
+        )
+        within = f" within {sample.groups.size:,} groups" if sample.groups else ""
+        return (
+            f"Rolling linear models: {self.formula}\n"
+            f"{kind}{within}: {fitted:,} of {sample.y.size:,} are fitted\n"
+            "coefficients() and statistics() have a row for each."
+        )
+
+
+def _series(sample: Sample, placed: np.ndarray, window: int | None) -> list[tuple[Any, Any]]:
+    """Batches of series of like length: their rows `(series, m)`, and which of those are their own.
+
+    A short series repeats its last row, which no window of its own reaches. The rows that are in
+    no series, and so in no use, form one more.
+    """
+    size = sample.groups.size if sample.groups else 1
+    codes = np.where(placed, sample.groups.codes if sample.groups else 0, size)
+    order = np.argsort(codes, kind="stable") if sample.order is None else sample.order
+    lengths = np.bincount(codes)
+    starts = np.cumsum(lengths) - lengths
+    # Within a batch, lengths differ by less than a fifth. Up to a window's length, each batch is a
+    # shape of its own for the compiler, so there they may differ by half.
+    steps = np.where(lengths > (window or np.inf), 4, 1)
+    kinds = np.where(lengths > 0, np.ceil(steps * np.log2(np.maximum(lengths, 1))) / steps, -1)
+    batches = []
+    for kind in np.unique(kinds[kinds >= 0]):
+        own = lengths[kinds == kind, None]
+        position = np.arange(own.max())
+        index = order[starts[kinds == kind, None] + np.minimum(position, own - 1)]
+        batches.append((index, position < own))
+    return batches
