@@ -162,9 +162,9 @@ def lm(
     X = design.matrix(design.values, table.size)
     if window is not None:
         placed = ~(gaps["a group"] | gaps.get("a time", np.zeros(table.size, bool)))
-        labels = {name: table.frame.get_column(name) for name in reserved[: len(by)]}
-        labels |= {} if time is None else {time: table.frame.get_column(time)}
-        rows = Rows(sample, X, placed, labels, names, table.writer)
+        keys = reserved[: len(by)] + ([] if time is None else [time])
+        shown = {name: table.frame.get_column(name) for name in keys}
+        rows = Rows(sample, X, placed, shown, names, table.writer)
         return RollingModel(formula, design, rows, window, min_rows)
     return Model(Fitted(formula, design, sample, names, table.writer, named, X, sample.fit(X)))
 

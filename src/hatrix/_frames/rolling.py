@@ -1,7 +1,7 @@
 """What `lm` returns for a `window`: a fit that ends at each row of the frame."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
 import jax
@@ -41,7 +41,7 @@ class Rows(NamedTuple):
     X: np.ndarray
     placed: np.ndarray
     """`(n,)`: the rows that have a group and a time, and so belong to a series."""
-    labels: Mapping[str, Any]
+    labels: dict[str, Any]
     """The columns of `by` and `time`."""
     responses: Sequence[Any]
     writer: Writer
@@ -101,9 +101,9 @@ class RollingModel:
             return values
 
         columns = {}
-        for extra, values in zip(("", *extras), self._gather(read), strict=True):
+        for kind, values in zip(("", *extras), self._gather(read), strict=True):
             for j, name in enumerate(self.names):
-                columns[f"{extra}[{name}]" if extra else name] = values[..., j]
+                columns[f"{kind}[{name}]" if kind else name] = values[..., j]
         return self._frame(columns)
 
     def statistics(self) -> Frame:
