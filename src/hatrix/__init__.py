@@ -10,7 +10,7 @@ from hatrix._fitting.mle import MLE, mle
 from hatrix._fitting.ols import add_intercept, ols
 from hatrix._fitting.projection import Projection, projection
 from hatrix._fitting.rolling import ols_rolling
-from hatrix._fitting.scan import ScanHits, ols_scan
+from hatrix._fitting.scan import Scan, ScanHits, ols_scan
 from hatrix._fitting.stream import PartialFit, ols_stream, partial_fit
 from hatrix._frames.labelled import ols_xarray
 from hatrix._frames.lm import lm
@@ -58,6 +58,7 @@ __all__ = [
     "PermutationTest",
     "Projection",
     "RollingModel",
+    "Scan",
     "ScanHits",
     "Status",
     "add_intercept",

@@ -1,8 +1,10 @@
+import jax
 import numpy as np
 import pytest
-from oracles import check_derivatives, close, exact_fit, realistic
+from oracles import BASE_Y, check_derivatives, close, exact_fit, realistic
 
 import hatrix as hx
+from hatrix._fitting import scan as module
 
 
 @pytest.fixture(scope="module")
@@ -16,47 +18,131 @@ def study():
     return G, Y, X
 
 
+def fields(tests):
+    return [tests.estimate, tests.stderr, tests.tvalue, tests.pvalue, tests.log_pvalue, tests.df]
+
+
+def separately(G, Y, X, interaction=None, **options):
+    """A design for each candidate."""
+    G = np.ma.filled(G.astype(float), np.nan)
+    added = [G] if interaction is None else [interaction + np.zeros(G.shape), G, G * interaction]
+    designs = np.concatenate([np.broadcast_to(X, (len(G), *X.shape)), np.stack(added, -1)], -1)
+    options = {k: v[:, None] if np.ndim(v) == 2 else v for k, v in options.items()}
+    tests = hx.ols(designs, Y[:, None], **options).contrast(np.eye(designs.shape[-1])[-1])
+    return [field[..., 0] for field in fields(tests)]
+
+
 def test_each_pair_is_a_separate_fit(study):
-    G, Y, X = study
-    scan = hx.ols_scan(G, Y, X)
-    designs = np.concatenate([np.broadcast_to(X, (12, 40, 3)), G[..., None]], -1)
-    expected = hx.ols(designs, Y[:, None]).contrast([0, 0, 0, 1])
-    close(scan, [field[..., 0] for field in expected], 1e-8)
+    scan = hx.ols_scan(*study)
+    close(fields(scan), separately(*study), 1e-8)
     assert (scan.estimable == (np.arange(12) > 2)).all()
+    assert (scan.status == ~scan.estimable * hx.Status.RANK_DEFICIENT).all()
+    assert scan.shape == (3, 12)
+    close(fields(scan[1, 4:]), [field[1, 4:] for field in fields(scan)])
+    G, Y, X = study
+    close(hx.ols_scan(G, Y.T, X, axis=0), scan)
+    assert hx.ols_scan(G[:0], Y, X).pvalue.shape == (3, 0)
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_row_options_and_interactions(study, seed):
+    rng = np.random.default_rng(seed)
+    G, Y, X = (a.copy() for a in study)
+    Y[1], Y[2] = Y[0, ::-1] + 30 * G[5], 7
+    gaps = rng.random(G.shape) < 0.1
+    gaps[6], gaps[7, 4:], gaps[8, 1:], gaps[9] = True, True, G[0, 1:] > 0, False
+    G = np.ma.array(G, mask=gaps) if seed % 2 else np.where(gaps, np.nan, G)
+    options = {"nan_policy": "omit" if seed < 12 else "propagate"}
+    if seed & 2:
+        options["weights"] = rng.integers(0, 9, Y.shape[seed // 8 :]) / 2
+        options["offset"] = rng.normal(size=40)
+    if seed & 4:
+        options["interaction"] = X[:, 1] if seed & 1 else 50 + rng.normal(size=40)
+    if seed % 3 == 1:
+        Y[0, 3] = np.nan
+    if seed % 5 == 4 and seed < 12:
+        X[5, 1] = np.nan
+    X = X[:, 1:] if seed % 7 == 3 else X
+    close(fields(hx.ols_scan(G, Y, X, **options)), separately(G, Y, X, **options), 1e-7, 1e-10)
 
 
 def test_hard_candidates(study):
     _, Y, X = study
     rng = np.random.default_rng(1)
     G = np.stack([1.7e9 + np.arange(40.0), X[:, 1] * (1 + 1e-8 * rng.normal(size=40))])
+    G = np.concatenate([G, np.multiply.outer([1e-200, 1e200], rng.normal(size=40))])
     scan = hx.ols_scan(G, Y[0], X)
-    for j, candidate in enumerate(G):
+    for j, candidate in enumerate(G[:2]):
         coef, stderr, _ = exact_fit(np.column_stack([X, candidate]), Y[0])
         close([scan.estimate[j], scan.stderr[j]], [coef[-1], stderr[-1]], 1e-11)
+    close(scan.tvalue[2:], hx.ols_scan(1e200 * G[2:3], Y[0], X).tvalue.repeat(2))
 
 
 def test_a_nan_spoils_only_its_own_pairs(study):
     G, Y, X = (a.astype(float) for a in study)
-    expected = hx.ols_scan(G, Y, X).pvalue
-    G[0, 0] = G[4, 3] = Y[2, 0] = expected[:, 4] = expected[2] = np.nan
-    close(hx.ols_scan(G, Y, X).pvalue, expected)
+    expected = hx.ols_scan(G, Y, X).pvalue.copy()
+    G[0, 0] = G[4, 3] = Y[0, 0] = expected[:, 4] = expected[0] = np.nan
+    scan = hx.ols_scan(G, Y, X)
+    close(scan.pvalue, expected)
+    assert (scan.status[:, 4] == hx.Status.NON_FINITE).all()
 
 
-def test_threshold(study):
-    scan, hits = hx.ols_scan(*study), hx.ols_scan(*study, max_pvalue=0.3)
-    where = np.nonzero(scan.pvalue <= 0.3)
-    close(hits, [*where, *(field[where] for field in scan[:-1])])
+def test_threshold_and_blocks(study, monkeypatch):
+    G, Y, X = study
+    G = np.tile(G, (6, 1))
+    scan = hx.ols_scan(G, Y, X)
+    monkeypatch.setattr(module, "PAIRS", 1)
+    monkeypatch.setattr(module, "COLUMNS", 2)
+    close(hx.ols_scan(G, Y, X), scan, 1e-8)
+    hits, where = hx.ols_scan(G, Y, X, max_pvalue=0.3), np.nonzero(scan.pvalue <= 0.3)
+    close([hits.response, hits.candidate], where)
+    close(fields(hits), fields(scan[where]), 1e-8)
+    assert (hits[:2].untested == 3 * (np.arange(72) % 12 < 3)).all()
+
+
+def test_a_threshold_hides_no_gap():
+    given = [[0, 1, 2, 3, np.nan, 5]], BASE_Y, np.ones((6, 1))
+    for options in ({"max_pvalue": 0.5}, {"nan_policy": "raise"}):
+        with pytest.raises(ValueError, match="nan_policy"):
+            hx.ols_scan(*given, **options)
+    hits = hx.ols_scan(*given, max_pvalue=0.5, nan_policy="omit")
+    close([hits.estimate, hits.pvalue], [1.1756757, 0.0179107], 1e-5)
+
+
+def test_float32_with_many_rows():
+    rng, n = np.random.default_rng(3), 500_000
+    X = np.column_stack([np.ones(n), rng.integers(0, 2, n), rng.integers(40, 70, n)]).astype("f4")
+    Y = (X @ [163, 13, -0.1] + 6 * rng.normal(size=(2, n))).astype("f4")
+    G = rng.integers(0, 3, (8, n), np.int8)
+    scan = hx.ols_scan(G, Y, X)
+    assert scan.tvalue.dtype == np.float32
+    close(scan.tvalue, hx.ols_scan(G, Y.astype(float), X.astype(float)).tvalue, 1e-5)
+
+
+def test_under_jit_and_vmap(study):
+    G, Y, X = study
+    G = np.where(np.random.default_rng(4).random(G.shape) < 0.1, np.nan, G)
+    scan = jax.jit(jax.vmap(lambda G, y: hx.ols_scan(G, y, X, nan_policy="omit"), (None, 0)))
+    close(scan(G, Y)[:, 3:], hx.ols_scan(G, Y, X, nan_policy="omit")[:, 3:], 1e-8)
 
 
 def test_derivatives():
     rng = np.random.default_rng(2)
-    point = rng.normal(size=(3, 9)), rng.normal(size=(2, 9)), rng.normal(size=(9, 2))
-    check_derivatives(lambda *a: hx.ols_scan(*a)[:3], *point)
+    G, Y, X = rng.normal(size=(3, 9)), rng.normal(size=(2, 9)), rng.normal(size=(9, 2))
+    G[0, 1] = np.nan
+
+    def tests(G, Y, X, weights):
+        scan = hx.ols_scan(G, Y, X, weights=weights, nan_policy="omit")
+        return scan.estimate, scan.stderr, scan.tvalue
+
+    check_derivatives(tests, G, Y, X, 1 + rng.random(9))
 
 
 def test_errors(study):
     G, Y, X = study
     with pytest.raises(ValueError, match=r"candidates must have shape \(m, 40\)"):
         hx.ols_scan(G.T, Y, X)
+    with pytest.raises(ValueError, match=r"interaction must have shape \(40,\)"):
+        hx.ols_scan(G, Y, X, interaction=X)
     with pytest.raises(MemoryError, match="max_pvalue"):
         hx.ols_scan(np.broadcast_to(G[0], (10**7, 40)), np.broadcast_to(Y[0], (10**6, 40)), X)
