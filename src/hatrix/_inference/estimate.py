@@ -52,6 +52,10 @@ class Covariance(Tree):
         """`(b, 1)`: the variance over σ² of a new observation that is given no weight."""
         return 1.0
 
+    def new_group(self, solution: Solution) -> Array | float:
+        """`(b, 1)`: what random effects add to that, whatever its weight."""
+        return 0.0
+
 
 class GivenVariance(Covariance):
     """Independent errors whose σ `(...)` comes from elsewhere, on `degrees (...)` of freedom."""

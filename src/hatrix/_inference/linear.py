@@ -159,6 +159,7 @@ def interval(
         share = estimate.covariance.new_row(estimate.solution)
         if weights is not None:
             share, defined = 1 / positive(weights), defined & (weights > 0)
+        share = share + estimate.covariance.new_group(estimate.solution)
         noise = estimate.sigma[:, None] * xp.sqrt(share)
         errors = length(xp.stack(xp.broadcast_arrays(errors, noise), -1))
     center, degrees = estimate.value(L) + (0 if offset is None else offset), estimate.df(L)

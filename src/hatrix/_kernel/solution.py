@@ -34,9 +34,16 @@ class Status(enum.IntFlag):
     """The working precision cannot resolve or hold the solution. Every result is NaN."""
     COVARIANCE_UNDEFINED = 256
     """The residuals cannot show some robust variance, which is NaN: as with a row of leverage 1."""
+    BOUNDARY = 512
+    """An error parameter is at the edge of its range, such as a variance of 0. The fit is valid."""
+    NOT_CONVERGED = 1024
+    """No maximum was found for the error parameters. Every result is NaN."""
+    NOT_IDENTIFIED = 2048
+    """The data cannot tell some values of the error parameters apart. Every result is NaN."""
 
 
 FAILED = int(Status.NON_FINITE | Status.INVALID_WEIGHTS | Status.NO_ROWS | Status.ACCURACY_LOST)
+FAILED |= int(Status.NOT_CONVERGED | Status.NOT_IDENTIFIED)
 
 
 class Solution(NamedTuple):
