@@ -19,7 +19,7 @@ from hatrix._execution.hardware import (
     require_memory,
     tile_options,
 )
-from hatrix._execution.ledger import Meter, account, forced_engine
+from hatrix._execution.ledger import Meter, account, forced_engine, held
 from hatrix._execution.operands import Operand
 from hatrix._execution.progress import progress_bar
 from hatrix._execution.sources import Models, Source, Spec, aligned_empty
@@ -88,6 +88,8 @@ class HostLoop:
         self.program = tile, self.tree, tuple(s.spec for s in self.sources), self.size, stored
 
     def run(self) -> Any:
+        if held.arrays is not None:
+            return self._as_held()
         engine = forced_engine()
         if engine == "jax" or self.tile.needs_autodiff or not self.count:
             return self._on_jax()
@@ -116,6 +118,16 @@ class HostLoop:
             return self._numpy_tile(self._models(start, size)) if start else first
 
         return self._gather(compute, first, size, cores())
+
+    def _as_held(self) -> Any:
+        if self.tile.needs_autodiff or not self.count:
+            raise NotImplementedError("Only the JAX engine can run this.")
+
+        def compute(start: int, _: int) -> Any:
+            return self._numpy_tile(self._models(start, self.limit), held.arrays)
+
+        first = compute(0, 0)
+        return self._gather(lambda at, _: compute(at, 0) if at else first, first, self.limit, 1)
 
     def _on_jax(self) -> Any:
         devices = host_workers(-(-self.count // self.size))

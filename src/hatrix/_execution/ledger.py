@@ -5,10 +5,12 @@ for the compiling. No rule that cannot see later calls does better than twice th
 Work is counted and never timed, so that a script gives the same bits each time it runs.
 """
 
+import contextlib
 import dataclasses
 import functools
 import os
-from collections.abc import Callable, Hashable
+import threading
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, TypeVar
 
 import numpy as np
@@ -32,6 +34,23 @@ def forced_engine() -> str | None:
     if name:
         choice("HATRIX_ENGINE", name, ("numpy", "jax"))
     return name or (None if on_cpu() else "jax")
+
+
+class _Held(threading.local):
+    arrays: Any = None
+
+
+held = _Held()
+
+
+@contextlib.contextmanager
+def held_to_numpy(arrays: Any = np) -> Iterator[None]:
+    """For a caller that has chosen the engine itself: tiles run on `arrays`, in this thread."""
+    earlier, held.arrays = held.arrays, arrays
+    try:
+        yield
+    finally:
+        held.arrays = earlier
 
 
 def needs_autodiff(function: Function) -> Function:
