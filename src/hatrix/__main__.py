@@ -22,31 +22,18 @@ def draw(key: jax.Array) -> tuple[jax.Array, jax.Array]:
     return X, (X * COEF).sum(-1) + z[4]
 
 
-def timed_study() -> tuple[Any, ...]:
-    """The data, their fits, and the seconds that drawing and fitting took once compiled."""
-
-    def study(reps: int) -> tuple[Any, ...]:
-        start = time.perf_counter()
-        X, y = hx.simulate(draw, reps, batch_size=1024)
-        drawn = time.perf_counter()
-        fit = hx.ols(X, y)
-        return X, y, fit, drawn - start, time.perf_counter() - drawn
-
-    study(CHECKED * 4)
-    return study(MODELS)
-
-
 def main() -> None:
     device = jax.devices()[0]
     print(f"Device: {device.device_kind} ({device.platform}), JAX {jax.__version__}, float64")
     print(f"Study: {MODELS:,} models of {ROWS} rows and {len(COEF)} columns", flush=True)
+    start = time.perf_counter()
     with jax.enable_x64(True):
-        X, y, fit, drawing, fitting = timed_study()
+        X, y = hx.simulate(draw, MODELS)
+    drawn = time.perf_counter()
+    fit = hx.ols(X, y)
+    drawing, fitting = drawn - start, time.perf_counter() - drawn
     print(f"Rank deficient: {np.count_nonzero(fit.rank < len(COEF)):,}")
-    print(
-        f"Speed: {MODELS / fitting:,.0f} models per second, and "
-        f"{MODELS / (drawing + fitting):,.0f} with the drawing of their data\n"
-    )
+    print(f"Time, with any compiling: {drawing:.2f} s to draw, and {fitting:.2f} s to fit\n")
 
     estimate = np.where(fit.estimable, fit.coef, np.nan)
     found: Any = hx.performance(estimate, COEF, stderr=fit.stderr, interval=fit.conf_int())
