@@ -137,7 +137,9 @@ def uneven(key, n):
 
 @pytest.mark.parametrize("reduce", [None, "mean", "performance"])
 @pytest.mark.parametrize("sizes", [[4, 5, 6], [4, 20_000, 3000]])
-def test_after_ctrl_c_each_replicate_counts_once(reduce, sizes):
+def test_after_ctrl_c_each_replicate_counts_once(monkeypatch, reduce, sizes):
+    monkeypatch.setattr(program, "_LARGEST_TILE", 64)
+
     def run(reps, **more):
         return hx.simulate(uneven, reps, conditions={"n": sizes}, reduce=reduce, **more)
 

@@ -4,10 +4,12 @@ To JAX's transformations it is one operation on the caller's own types. Each of 
 the same primitive around another function, and float64 appears only when that is lowered.
 """
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +22,31 @@ from hatrix._execution.engine import jax_engine
 from hatrix._execution.hardware import make_room_for_a_program
 
 Flags = tuple[bool, ...]
+
+
+class Rehearsal(NamedTuple):
+    """What a run on NumPy showed: the results' types, the calls, and the numbers that they made."""
+
+    types: list[Any]
+    calls: int
+    elements: int
+
+
+class _Shapes(threading.local):
+    rehearsed = False
+
+
+_shapes = _Shapes()
+
+
+@contextlib.contextmanager
+def rehearsing() -> Iterator[None]:
+    """For a trace that may never be compiled: a rehearsal gives shapes far sooner than tracing."""
+    earlier, _shapes.rehearsed = _shapes.rehearsed, True
+    try:
+        yield
+    finally:
+        _shapes.rehearsed = earlier
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,9 +71,21 @@ class Step:
     def lowered(self, *arrays: Any) -> list[Any]:
         return _program(self)(*arrays)
 
-    def result_types(self, *types: Any) -> list[Any]:
+    def traced(self, *types: Any) -> Any:
         with jax_engine():
-            return jax.make_jaxpr(_program(self))(*types).out_avals
+            return jax.make_jaxpr(_program(self))(*types)
+
+    def rehearsal(self, *types: Any) -> Rehearsal | None:
+        """None unless NumPy can run this step."""
+        return None
+
+    def on_numpy(self, *arrays: np.ndarray) -> list[np.ndarray]:
+        """A step that has a rehearsal, mapped over a first axis. Length 1 means shared."""
+        raise NotImplementedError
+
+    def result_types(self, *types: Any) -> list[Any]:
+        rehearsal = self.rehearsal(*types) if _shapes.rehearsed else None
+        return list(rehearsal.types) if rehearsal else self.traced(*types).out_avals
 
     def mapped(self, arrays: Sequence[Any], axes: tuple[int | None, ...]) -> tuple[list, list]:
         results = call(_Mapped(self, axes), *arrays)
@@ -61,6 +100,11 @@ class Step:
 
 def call(step: Step, *arrays: Any) -> list[Any]:
     return _primitive.bind(*arrays, step=step)
+
+
+def step_of(equation: Any) -> Step | None:
+    """The step that an equation of a trace calls, if it is one of hatrix's."""
+    return equation.params["step"] if equation.primitive is _primitive else None
 
 
 def merged(flags: Flags, chosen: Sequence[Any], others: Sequence[Any]) -> list[Any]:

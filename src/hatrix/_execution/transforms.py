@@ -14,13 +14,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hatrix._execution.arrays import namespace
-from hatrix._execution.dtypes import DOUBLE, is_inexact, store, widen, widest
+from hatrix._execution.arrays import Array, namespace
+from hatrix._execution.dtypes import DOUBLE, PAIR, is_inexact, store, widen, widest
 from hatrix._execution.engine import jax_engine, stored_as
 from hatrix._execution.hardware import local_devices, make_room_for_a_program, on_cpu
+from hatrix._execution.ledger import Meter, held_to_numpy
 from hatrix._execution.operands import Operand
-from hatrix._execution.primitive import Flags, Step, call, merged, where
+from hatrix._execution.primitive import Flags, Rehearsal, Step, call, merged, where
 from hatrix._execution.sharding import vary_like
+
+_REHEARSED = 1 << 21  # numbers in the largest input on which a run is sooner than a trace
 
 
 @dataclasses.dataclass(eq=False)
@@ -37,7 +40,7 @@ class Job:
     stored: np.dtype
     operands: Any
     """The structure of the operands."""
-    results: Any = None
+    results: Any = dataclasses.field(default=None, metadata={"derived": True})
     """The structure of the results, once the function has run or been traced."""
 
 
@@ -93,6 +96,13 @@ class _Batched(Step):
     def on_host(self, *arrays: Any) -> list[Any]:
         return [store(a, self.job.stored) for a in self(*map(np.asarray, arrays))]
 
+    def rehearsal(self, *types: Any) -> Rehearsal | None:
+        return _rehearse(self, types)
+
+    def on_numpy(self, *arrays: np.ndarray) -> list[np.ndarray]:
+        with held_to_numpy():
+            return _Batched(self.job, ((0,) * len(arrays), *self.maps)).on_host(*arrays)
+
     def eagerly(self, *arrays: Any) -> list[Any]:
         if not in_host_memory(arrays):
             return super().eagerly(*arrays)
@@ -113,6 +123,28 @@ class _Batched(Step):
         if widest() == DOUBLE:  # in the open, JAX drops whatever a gradient does not need
             return _in_the_open(rule)(*arrays, *results, *changes)
         return call(rule, *arrays, *results, *changes)
+
+
+@functools.lru_cache(maxsize=1 << 12)
+def _rehearse(step: _Batched, types: tuple[Any, ...]) -> Rehearsal | None:
+    if sum(a.size for a in types) > _REHEARSED or any(not a.sharding.mesh.empty for a in types):
+        return None
+    generator, meter = np.random.default_rng(0), Meter()
+
+    def made_up(like: Any) -> Array:
+        """Values that serve as data, weights and probabilities, as a mask, or as indices."""
+        if is_inexact(like):
+            values = generator.uniform(0.5, 1, like.shape)
+            return store(values, PAIR) if like.dtype == PAIR else values.astype(like.dtype)
+        return np.full(like.shape, like.dtype == bool, like.dtype)
+
+    try:
+        with held_to_numpy(meter), jax.core.eval_context():
+            results = step.on_host(*map(made_up, types))
+    except Exception:  # it needs autodiff, or real values; a trace raises any error that matters
+        return None
+    found = [jax.core.ShapedArray(a.shape, a.dtype) for a in results]
+    return Rehearsal(found, meter.calls, meter.elements)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -36,6 +36,8 @@ class Checkpoint:
     ) -> None:
         self.path, self.reps, self.results = Path(path).expanduser().resolve(), reps, results
         self.identity = identity | {"first replicate": reps.start}
+        self.whole: tuple[bool, ...] | None = None
+        """`Study.whole`. The engines differ in the last bits, so the same call keeps its choice."""
         self._partial = self.path.with_name(self.path.name + ".partial")
         if self.path.is_dir():
             raise IsADirectoryError(f"checkpoint must name a file, but {self.path} is a folder.")
@@ -59,7 +61,8 @@ class Checkpoint:
         if finished == self._saved:
             return
         header = {"format": FORMAT, "version": VERSION, "jax": jax.__version__}
-        text = json.dumps(header | {"study": self.identity, "finished": finished})
+        plan = {"reps": len(self.reps), "whole": self.whole}
+        text = json.dumps(header | plan | {"study": self.identity, "finished": finished})
         try:
             with self._partial.open("wb") as file:
                 np.savez(file, *self.results.arrays(), header=text)
@@ -109,6 +112,8 @@ class Checkpoint:
                 f"has averaged {finished:,} replicates, more than the {len(self.reps):,} asked for",
                 "Ask for at least as many",
             )
+        if header.get("reps") == len(self.reps):
+            self.whole = tuple(header["whole"])
         self.results.restore(min(finished, len(self.reps)), arrays)
 
     def _damaged(self, cause: object) -> ValueError:

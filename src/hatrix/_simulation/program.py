@@ -14,7 +14,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from hatrix._execution import make_room_for_a_program, tile_bytes, tile_options
+from hatrix._execution import tile_bytes
+from hatrix._execution.ledger import account
+from hatrix._execution.primitive import rehearsing
+from hatrix._simulation.pieces import Pieces, compile_tile
 from hatrix._simulation.traces import (
     digest,
     follow,
@@ -22,9 +25,11 @@ from hatrix._simulation.traces import (
     outline,
     with_flat_draws,
     without_constants,
+    work,
 )
 
 _LARGEST_TILE = 1 << 16
+_NUMPY_TILE = 1 << 10  # on fewer replicates, NumPy's calls cost more than its arithmetic
 
 
 class Program:
@@ -41,7 +46,8 @@ class Program:
 
         arguments = np.zeros(2, np.uint32), np.uint32(0), *[0.0] * len(names)
         try:
-            closed, self.shapes = jax.make_jaxpr(one, return_shape=True)(*arguments)
+            with rehearsing():
+                closed, self.shapes = jax.make_jaxpr(one, return_shape=True)(*arguments)
         except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
             raise TypeError(
                 "replicate cannot be traced by JAX: it needs the value of something random, or of "
@@ -70,13 +76,44 @@ class Program:
         names = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(self.shapes)]
         return digest((_digest(self.code), self.constants, names, self._keys))
 
-    def tile_size(self, reps: int) -> int:
+    @functools.cached_property
+    def pieces(self) -> Pieces:
+        return Pieces(self.code.trace)
+
+    def repays_compiling(self, reps: int, cells: int) -> bool:
+        """Add a study's work to the ledger, and say whether to compile the replicate whole."""
+        ledger = account(self.code)
+        if ledger.price is None:
+            self.pieces.assess(ledger)
+        tiles = -(-reps // self.tile_size(reps, False))
+        return ledger.charge(cells * tiles, cells * reps)
+
+    def tile_size(self, reps: int, whole: bool) -> int:
         """A power of two that keeps a tile in cache, and leaves several tiles to share out."""
-        wanted = min(reps, max(64, reps // 8))
-        return min(1 << self.fitting.bit_length() - 1, _LARGEST_TILE, _round_up(wanted))
+        wanted = max(self.width(reps), _round_up(reps // 8), 1 if whole else _NUMPY_TILE)
+        return min(_round_down(self.fitting), _LARGEST_TILE, wanted)
+
+    def width(self, reps: int) -> int:
+        """How many replicates compiled code takes at a time: a power of two.
+
+        So that a pilot compiles what the real study needs, `reps` has a say only where replicates
+        are so dear that padding would cost more than compiling again.
+        """
+        quick, dear, fewest = 2 * tile_bytes(), 32 * tile_bytes(), tile_bytes() >> 15
+        wanted = max(_round_down(int(quick / self._work)), fewest)
+        wanted = min(_round_down(self.fitting), _LARGEST_TILE, wanted)
+        if wanted * self._work <= dear:
+            return wanted
+        return min(
+            _round_down(self.fitting), _LARGEST_TILE, _round_up(min(reps, max(64, reps // 8)))
+        )
+
+    @functools.cached_property
+    def _work(self) -> float:
+        return work(self.code.trace) + 1
 
     def on_device(self, size: int, device: Any) -> Callable:
-        """The function `(seed, first replicate, numbers) -> leaves` for a tile."""
+        """The function `(seed, first replicate, numbers) -> leaves` for `size` replicates."""
         with jax.enable_x64(self.code.x64):
             compiled = _compile(self.code, size, device)
             return functools.partial(compiled, jax.device_put(self.constants, device))
@@ -112,15 +149,13 @@ def _compile(code: _Code, size: int, device: Any) -> Callable:
         indices = first + jnp.arange(size, dtype=jnp.uint32)
         return jax.vmap(lambda index: code(constants, seed, index, numbers))(indices)
 
-    # XLA stops at 256 bits by default. With AVX-512, full width took a quarter off a study.
-    options = tile_options(size) | {"xla_cpu_prefer_vector_width": 512}
-    where = jax.sharding.make_single_device_sharding(device)
     inputs = [a.aval for a in code.trace.invars]
     seed, first, *numbers = inputs[code.constants :]
-    shapes = inputs[: code.constants], seed, first, tuple(numbers)
-    lowered = jax.jit(tile, in_shardings=where, out_shardings=where).lower(*shapes)
-    make_room_for_a_program()
-    return lowered.compile(options)
+    return compile_tile(tile, (inputs[: code.constants], seed, first, tuple(numbers)), size, device)
+
+
+def _round_down(number: int) -> int:
+    return 1 << max(number, 1).bit_length() - 1
 
 
 def _round_up(number: int) -> int:

@@ -1,6 +1,7 @@
 """A whole simulation study, from one replicate."""
 
 import contextlib
+import dataclasses
 import functools
 import math
 import os
@@ -24,7 +25,7 @@ from hatrix._simulation.means import means, tally_leaves
 from hatrix._simulation.outcomes import tally_outcomes
 from hatrix._simulation.performance import from_tallies
 from hatrix._simulation.program import Program
-from hatrix._simulation.tasks import Runner, Study, check_executor, run_rounds
+from hatrix._simulation.tasks import Runner, Study, check_executor, choose_engines, run_rounds
 
 _SUMMARIES: dict[str, Summarise] = {"mean": tally_leaves, "performance": tally_outcomes}
 
@@ -109,6 +110,10 @@ def simulate(
     file = None
     if checkpoint is not None:
         file = Checkpoint(checkpoint, identify(study, cells, reduce), numbers, results)
+    whole = choose_engines(cells, len(numbers) - results.finished, file.whole if file else None)
+    if file is not None:
+        file.whole = whole
+    study = dataclasses.replace(study, whole=whole)
     _run(Runner(study, cells, devices), numbers, batch_size, executor, results, file)
 
     unflatten = cells[0].program.unflatten

@@ -15,8 +15,10 @@ import jax
 import numpy as np
 
 from hatrix._execution import cores, on_cpu, thread_pool
+from hatrix._execution.ledger import forced_engine
 from hatrix._simulation.conditions import Cell, Grid, trace_cells
-from hatrix._simulation.program import x64_enabled
+from hatrix._simulation.pieces import joined, once_each
+from hatrix._simulation.program import Program, x64_enabled
 
 _TASKS = 256  # that an executor has in hand, and into which a study of moderate size is cut
 _TASK_BYTES = 4 << 20
@@ -32,6 +34,8 @@ class Study:
     grid: Grid
     seed: np.ndarray
     summarise: Callable | None
+    whole: tuple[bool, ...] = ()
+    """For each cell, whether its replicate is compiled whole, or else runs in pieces."""
     x64: bool = dataclasses.field(default_factory=x64_enabled)
     name: str = dataclasses.field(default_factory=lambda: uuid.uuid4().hex)
 
@@ -42,12 +46,32 @@ class Study:
 
 @dataclasses.dataclass(frozen=True, order=True)
 class Task:
-    """Replicates from `start` to `stop` under one condition, in tiles of `size`."""
+    """Replicates from `start` to `stop` under one condition, in tiles of `size`.
+
+    Compiled code takes `width` replicates at a time.
+    """
 
     start: int
     cell: int
     stop: int
     size: int
+    width: int
+
+
+def choose_engines(
+    cells: list[Cell], reps: int, earlier: Sequence[bool] | None
+) -> tuple[bool, ...]:
+    """`Study.whole`, for a study with `reps` replicates to run. An `earlier` choice is kept."""
+    engine = forced_engine()
+    if engine is None and earlier is not None:
+        return tuple(earlier)
+    whole = {
+        program: engine == "jax"
+        or (engine is None and program.repays_compiling(reps, count))
+        or not program.pieces.rehearsals
+        for program, count in collections.Counter(cell.program for cell in cells).items()
+    }
+    return tuple(whole[cell.program] for cell in cells)
 
 
 class Runner:
@@ -60,7 +84,7 @@ class Runner:
         # Simulated CPU devices share the cores that threads use already.
         self.devices = devices or jax.local_devices()[: 1 if on_cpu() else None]
         self._turns, self._lock = itertools.cycle(self.devices), threading.Lock()
-        self._compiled: dict[tuple, Callable] = {}
+        self._on_device = once_each(Program.on_device, None)
 
     def __call__(self, task: Task) -> list[Any]:
         starts = range(task.start, task.stop, task.size)
@@ -69,12 +93,16 @@ class Runner:
 
     def _tile(self, task: Task, start: int) -> Any:
         program, numbers = self.cells[task.cell]
-        with self._lock:  # so that one thread compiles
-            key = program, task.size, next(self._turns)
-            if key not in self._compiled:
-                self._compiled[key] = program.on_device(*key[1:])
-        leaves = self._compiled[key](self.study.seed, np.uint32(start), numbers)
-        parts = [np.asarray(a)[: task.stop - start] for a in leaves]
+        count, seed = min(task.size, task.stop - start), self.study.seed
+        with self._lock:
+            device = next(self._turns)
+        if self.study.whole[task.cell]:
+            compiled = self._on_device(program, task.width, device)
+            firsts = range(start, start + count, task.width)
+            parts = joined((compiled(seed, np.uint32(first), numbers) for first in firsts), count)
+        else:
+            shared = [*program.constants, seed], numbers
+            parts = program.pieces.run(*shared, range(start, start + count), task.width, device)
         if self.study.summarise is None:
             return parts
         return self.study.summarise(self.cells[0].program.unflatten(parts))
@@ -113,8 +141,8 @@ def run_rounds(
     A round holds the same replicates under every condition, as a list of tiles for each cell.
     """
     sizes = [
-        min(batch_size, len(reps)) if batch_size else cell.program.tile_size(len(reps))
-        for cell in runner.cells
+        batch_size or cell.program.tile_size(len(reps), whole)
+        for cell, whole in zip(runner.cells, runner.study.whole, strict=True)
     ]
     # Sizes are all equal, or all powers of two, so each divides the largest.
     stride = min(max(sizes), _ROUND_TILES * min(sizes))
@@ -128,7 +156,11 @@ def run_rounds(
                 each = size * runner.cells[cell].program.result_bytes
                 tiles = min(tiles, _TASK_BYTES // (each + 1))
         step = size * max(tiles, 1)
-        return (Task(start, cell, min(start + step, rest.stop), size) for start in rest[::step])
+        width = runner.cells[cell].program.width(len(reps))
+        if batch_size:  # heeded, unless that would pad a short study at length
+            width = min(batch_size, max(width, len(reps)))
+        width = min(width, size)
+        return (Task(at, cell, min(at + step, rest.stop), size, width) for at in rest[::step])
 
     pending = heapq.merge(*itertools.starmap(tasks, enumerate(sizes)))
     if executor is None:

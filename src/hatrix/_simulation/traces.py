@@ -19,8 +19,10 @@ import numpy as np
 from jax.extend import core
 
 from hatrix._execution import ops
+from hatrix._execution.primitive import Rehearsal, step_of
 
 _PLAIN = int, str, bytes, types.NoneType, core.Primitive
+_ROUNDS = 100  # taken for a loop whose trace does not say how many it makes
 _dtype_name = functools.cache(str)  # NumPy takes microseconds, and a trace has many values
 
 
@@ -63,7 +65,7 @@ def digest(value: object) -> str:
                 yield from pieces(item)
         elif isinstance(part, core.Jaxpr | core.ClosedJaxpr):
             if id(part) not in inner:
-                inner[id(part)] = hashed((outline(part), getattr(part, "consts", [])))
+                inner[id(part)] = hashed((outline(part), getattr(part, "consts", []), opened(part)))
             yield inner[id(part)].encode()
         elif isinstance(part, np.ndarray | np.generic | jax.Array):
             is_key = jnp.issubdtype(part.dtype, jax.dtypes.prng_key)
@@ -74,19 +76,28 @@ def digest(value: object) -> str:
             items = part.items() if isinstance(part, Mapping) else part
             yield from pieces(sorted(map(hashed, items)))
         elif isinstance(part, types.FunctionType):
-            yield from pieces(part.__code__)
+            yield from pieces((part.__code__, _own_name(part)))
+        elif isinstance(part, jax.tree_util.PyTreeDef):
+            yield from pieces((part.node_data(), part.children()))
         elif isinstance(part, types.CodeType):
             yield from pieces((part.co_code, part.co_consts, part.co_names))
         elif isinstance(part, functools.partial):
             yield from pieces((part.func, part.args, part.keywords))
         elif dataclasses.is_dataclass(part) and not isinstance(part, type):
-            yield from pieces([getattr(part, f.name, None) for f in dataclasses.fields(part)])
+            yield from pieces((type(part).__name__, _fields(part)))
         elif callable(part) and not isinstance(part, type | np.ufunc):
             yield type(part).__name__.encode()  # such as a derivative rule, whose text has paths
         elif hasattr(part, "__array__") and not isinstance(part, type):
             yield from pieces(np.asarray(part))
         else:
             yield re.sub(r"\b0x[0-9a-fA-F]{6,}", "", repr(part)).encode()
+
+    def opened(trace: core.Jaxpr | core.ClosedJaxpr) -> list[str]:
+        """What hatrix's steps do, where that depends on more than names, as with an optimiser."""
+        steps = ((step_of(each), [a.aval for a in each.invars]) for each in trace.eqns)
+        return [
+            digest(step.traced(*avals)) for step, avals in steps if step and not _is_named(step)
+        ]
 
     def hashed(part: object) -> str:
         found = hashlib.sha256()
@@ -96,6 +107,31 @@ def digest(value: object) -> str:
         return found.hexdigest()
 
     return hashed(value)
+
+
+def _fields(value: Any) -> list[Any]:
+    """Without those that are filled in later, from the others."""
+    given = (field for field in dataclasses.fields(value) if not field.metadata.get("derived"))
+    return [getattr(value, field.name, None) for field in given]
+
+
+def _own_name(function: types.FunctionType) -> str | None:
+    """The name of one of hatrix's functions, if that says all there is to say about it."""
+    name = f"{function.__module__}.{function.__qualname__}"
+    return name if name.startswith("hatrix.") and not function.__closure__ else None
+
+
+def _is_named(value: object) -> bool:
+    """Whether it is made of plain values and hatrix's own functions, which `digest` sees whole."""
+    if isinstance(value, types.FunctionType):
+        return _own_name(value) is not None
+    if isinstance(value, jax.tree_util.PyTreeDef):
+        return _is_named((value.node_data(), value.children()))
+    if isinstance(value, tuple | list):
+        return all(map(_is_named, value))
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return type(value).__module__.startswith("hatrix.") and _is_named(_fields(value))
+    return isinstance(value, (*_PLAIN, float, type, np.dtype, np.generic))
 
 
 def with_flat_draws(trace: core.Jaxpr) -> core.Jaxpr:
@@ -118,9 +154,8 @@ def with_flat_draws(trace: core.Jaxpr) -> core.Jaxpr:
 
         @jax.jit
         def flat(key: jax.Array) -> jax.Array:
-            return ops.once(jax.random.normal(key, (result.size,), result.dtype)).reshape(
-                result.shape
-            )
+            values = ops.once(jax.random.normal(key, (result.size,), result.dtype))
+            return jnp.reshape(values, result.shape)
 
         known = jax.make_jaxpr(usual)(key).eqns
         if [(s.primitive, digest(s.params)) for s in known] != [
@@ -149,6 +184,25 @@ def follow(trace: core.Jaxpr, random: set[core.Var]) -> tuple[int, list[bool]]:
             inputs = {v for i, v in enumerate(inner.invars) if not alike or flags[i]}
             largest = max(largest, follow(inner, inputs)[0])
     return largest, among(trace.outvars)
+
+
+def rehearsal(equation: core.JaxprEqn) -> Rehearsal | None:
+    """That of one of hatrix's steps, if NumPy can run it."""
+    step = step_of(equation)
+    return None if step is None else step.rehearsal(*(a.aval for a in equation.invars))
+
+
+def work(trace: core.Jaxpr) -> float:
+    """Roughly how many numbers the steps make. Infinite if the trace does not show it."""
+    total = 0.0
+    for step in trace.eqns:
+        if step_of(step) or "callback" in step.params:
+            known = rehearsal(step)
+            total += known.elements if known else math.inf
+        rounds = _ROUNDS if step.primitive is jax.lax.while_p else step.params.get("length", 1)
+        total += max(rounds, 1) * sum(map(work, core.jaxprs_in_params(step.params)))
+        total += sum(getattr(result.aval, "size", 0) for result in step.outvars)
+    return total
 
 
 def nbytes(value: Any) -> int:
