@@ -90,7 +90,8 @@ class Program:
 
     def tile_size(self, reps: int, whole: bool) -> int:
         """A power of two that keeps a tile in cache, and leaves several tiles to share out."""
-        wanted = max(self.width(reps), _round_up(reps // 8), 1 if whole else _NUMPY_TILE)
+        least = 1 if whole or self._is_dear(_NUMPY_TILE) else _NUMPY_TILE
+        wanted = max(self.width(reps), _round_up(reps // 8), least)
         return min(_round_down(self.fitting), _LARGEST_TILE, wanted)
 
     def width(self, reps: int) -> int:
@@ -99,14 +100,16 @@ class Program:
         So that a pilot compiles what the real study needs, `reps` has a say only where replicates
         are so dear that padding would cost more than compiling again.
         """
-        quick, dear, fewest = 2 * tile_bytes(), 32 * tile_bytes(), tile_bytes() >> 15
-        wanted = max(_round_down(int(quick / self._work)), fewest)
-        wanted = min(_round_down(self.fitting), _LARGEST_TILE, wanted)
-        if wanted * self._work <= dear:
-            return wanted
-        return min(
-            _round_down(self.fitting), _LARGEST_TILE, _round_up(min(reps, max(64, reps // 8)))
-        )
+        most = min(_round_down(self.fitting), _LARGEST_TILE)
+        # On a CPU: a few milliseconds of work, which hides the cost of a call, or else 256.
+        wanted = min(most, _round_down(max(int(2 * tile_bytes() / self._work), tile_bytes() >> 15)))
+        if self._is_dear(wanted):
+            return min(most, _round_up(min(reps, max(64, reps // 8))))
+        return wanted
+
+    def _is_dear(self, reps: int) -> bool:
+        """Whether so many replicates may take more than a few tenths of a second."""
+        return reps * self._work > 32 * tile_bytes()
 
     @functools.cached_property
     def _work(self) -> float:
