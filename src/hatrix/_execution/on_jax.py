@@ -204,3 +204,25 @@ def each_matrix(function: Callable[..., Any], *matrices: Array) -> Any:
 def threefry(*words: Array) -> tuple[Array, Array]:
     """The Threefry cipher of two uint32 of a key and two of a counter, which broadcast."""
     return threefry2x32_p.bind(*jnp.broadcast_arrays(*words))
+
+
+def _each_model(function: Callable, values: Array, codes: Array) -> Array:
+    models = max(len(values), len(codes))
+    if len(codes) == 1:
+        return jax.vmap(function, (0, None))(values, codes[0])
+    return jax.vmap(function)(jnp.broadcast_to(values, (models, *values.shape[1:])), codes)
+
+
+def level_sums(values: Array, codes: Array, count: int) -> Array:
+    """`(b, count, ...)`: the sums of `values (b, m, ...)` by `codes (b, m)`. Either b may be 1."""
+    return _each_model(lambda v, c: jax.ops.segment_sum(v, c, count), values, codes)
+
+
+def level_maxima(values: Array, codes: Array, count: int) -> Array:
+    """Like `level_sums`, for the largest of `values (b, m)` that are not negative."""
+    return _each_model(lambda v, c: segment_max(v, c, count), values, codes)
+
+
+def level_values(values: Array, codes: Array) -> Array:
+    """`(b, m)`: the entries of `values (b, count)` at `codes (b, m)`."""
+    return _each_model(lambda v, c: jnp.take(v, c, mode="clip"), values, codes)

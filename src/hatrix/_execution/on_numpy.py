@@ -249,3 +249,34 @@ def threefry(*words: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         x += keys[i % 3]
         y += keys[(i + 1) % 3] + np.uint32(i)
     return x, y
+
+
+def _by_level(reduce: Callable, values: np.ndarray, codes: np.ndarray, count: int) -> np.ndarray:
+    """`reduce(owners, numbers, size)` takes one column of all the models at a time."""
+    models, core = max(len(values), len(codes)), values.shape[2:]
+    owners = (codes if models == 1 else codes + count * np.arange(models)[:, None]).ravel()
+    columns = np.broadcast_to(values, (models, *values.shape[1:])).reshape(len(owners), -1).T
+    found = [reduce(owners, column, models * count) for column in columns]
+    return np.stack(found, -1).reshape(models, count, *core)
+
+
+def _maxima(owners: np.ndarray, values: np.ndarray, size: int) -> np.ndarray:
+    found = np.zeros(size, values.dtype)
+    np.maximum.at(found, owners, values)
+    return found
+
+
+def _sums(owners: np.ndarray, values: np.ndarray, size: int) -> np.ndarray:
+    found = np.zeros(size, values.dtype)
+    np.add.at(found, owners, values)
+    return found
+
+
+level_sums = functools.partial(_by_level, _sums)
+level_maxima = functools.partial(_by_level, _maxima)
+
+
+def level_values(values: np.ndarray, codes: np.ndarray) -> np.ndarray:
+    if len(codes) == 1:
+        return values.take(codes[0], 1, mode="clip")
+    return np.take_along_axis(values, codes, 1)

@@ -119,6 +119,12 @@ class Fit(Estimates):
         return apply(self, summaries.df_resid)
 
     @lazy
+    def num_clusters(self) -> Array | None:
+        """`(...)`: the clusters with a row in use, the fewer of two ways, or None without any."""
+        clustered = self.cov_type in ("cluster", "CR2")
+        return apply(self, summaries.num_clusters) if clustered else None
+
+    @lazy
     def df_model(self) -> Array:
         """`(...)`: the numerator degrees of freedom of `fvalue`."""
         return apply(self, summaries.df_model)

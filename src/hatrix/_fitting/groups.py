@@ -1,14 +1,20 @@
 """A model for each group of a long table."""
 
-import functools
-
 import numpy as np
 
-from hatrix._execution import ArrayLike, namespace, same_rows
+from hatrix._execution import ArrayLike, Operand, namespace, same_rows
 from hatrix._fitting.fit import Fit, Ginv, is_min_norm
 from hatrix._inference.estimate import Estimate
-from hatrix._inference.robust import Cov, estimate_with, read_clusters, read_covariance
-from hatrix._layouts import NanPolicy, by_size, read_groups, read_problem, solve_groups
+from hatrix._inference.robust import Clusters, Cov, estimate_with, read_clusters, read_covariance
+from hatrix._layouts import (
+    NanPolicy,
+    Problem,
+    by_size,
+    each_of,
+    read_groups,
+    read_problem,
+    solve_groups,
+)
 
 
 def ols_groups(
@@ -23,7 +29,7 @@ def ols_groups(
     axis: int = -1,
     ginv: Ginv = "drop",
     cov: Cov | None = None,
-    clusters: ArrayLike | None = None,
+    clusters: Clusters | None = None,
     lags: int | None = None,
 ) -> Fit:
     """One model for each group of rows: a `Fit` of batch shape `(..., groups)`.
@@ -44,14 +50,19 @@ def ols_groups(
                [6.]])
     """
     min_norm, robust = is_min_norm(ginv), read_covariance(cov, clusters, lags)
-    same_rows(axis, X=X, y=y, groups=groups, clusters=clusters)
+    same_rows(axis, X=X, y=y, groups=groups, **each_of(clusters, "clusters"))
     problem = read_problem(X, y, weights, offset, nan_policy, axis)
-    grouping, labels = read_groups(groups, num_groups, problem), read_clusters(clusters, problem)
-    if namespace(groups) is not np:
+    grouping = read_groups(groups, num_groups, problem)
+    factors = [f.within(grouping.codes) for f in read_clusters(clusters, problem, robust)]
+    if namespace(groups, clusters) is not np:
         problem = problem._replace(X=problem.X.on_device())
     solved = solve_groups(problem, grouping, min_norm)
+
+    def within(solved: Operand, problem: Problem, *codes: Operand) -> Estimate:
+        own = [f._replace(codes=cut) for f, cut in zip(factors, codes, strict=True)]
+        return estimate_with(robust, solved, problem, own, alike=False)
+
     estimate = Estimate(solved.value)
     if robust.kind != "classical" and len(grouping.count):
-        within = functools.partial(estimate_with, robust)
-        estimate = by_size(within, solved, problem, grouping, labels)
+        estimate = by_size(within, solved, problem, grouping, *(f.codes for f in factors))
     return Fit(estimate, problem.dtype, ginv, robust.kind)

@@ -2,8 +2,8 @@
 
 from hatrix._execution import Array, ArrayLike, as_arrays, precision_of, same_rows
 from hatrix._fitting.fit import Fit, Ginv, is_min_norm
-from hatrix._inference.robust import Cov, estimate_with, read_clusters, read_covariance
-from hatrix._layouts import NanPolicy, read_problem, solve, with_ones
+from hatrix._inference.robust import Clusters, Cov, estimate_with, read_clusters, read_covariance
+from hatrix._layouts import NanPolicy, each_of, read_problem, solve, with_ones
 
 
 def ols(
@@ -16,7 +16,7 @@ def ols(
     axis: int = -1,
     ginv: Ginv = "drop",
     cov: Cov | None = None,
-    clusters: ArrayLike | None = None,
+    clusters: Clusters | None = None,
     lags: int | None = None,
 ) -> Fit:
     """Fit y = Xβ + ε by least squares, β̂ = (XᵀWX)⁻XᵀWy, for every model in a batch.
@@ -34,8 +34,9 @@ def ols(
         axis: The observation axis of `y`, and of weights or an offset that are laid out like it.
         ginv: `"drop"` sets the coefficient of a column that depends on earlier ones to 0, as R
             does. `"min_norm"` gives the Moore–Penrose solution.
-        cov: `"classical"`, `"HC0"` to `"HC3"`, `"cluster"` or `"HAC"`, for every test and interval.
-        clusters: `(..., n)` labels, for `cov="cluster"`.
+        cov: `"classical"`, `"HC0"` to `"HC3"`, `"CR2"`, `"cluster"` or `"HAC"`, for every test
+            and interval. The default is `"CR2"` with `clusters`, and otherwise `"classical"`.
+        clusters: `(..., n)` labels, or for `cov="cluster"` a tuple of two such arrays.
         lags: The last lag with weight in Newey and West's estimate, for `cov="HAC"`.
 
     Examples:
@@ -45,9 +46,9 @@ def ols(
         (array([1.0952, 1.0286]), array([0.7944, 0.2624]))
     """
     min_norm, robust = is_min_norm(ginv), read_covariance(cov, clusters, lags)
-    same_rows(axis, X=X, y=y, clusters=clusters)
+    same_rows(axis, X=X, y=y, **each_of(clusters, "clusters"))
     problem = read_problem(X, y, weights, offset, nan_policy, axis)
-    labels = read_clusters(clusters, problem)
+    labels = read_clusters(clusters, problem, robust)
     estimate = estimate_with(robust, solve(problem, min_norm=min_norm), problem, labels)
     return Fit(estimate, problem.dtype, ginv, robust.kind)
 

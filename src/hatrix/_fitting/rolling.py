@@ -5,8 +5,8 @@ import math
 from hatrix._execution import ArrayLike, count, require_memory, same_rows
 from hatrix._fitting.fit import Fit, Ginv, is_min_norm
 from hatrix._inference.estimate import Estimate
-from hatrix._inference.robust import Cov, estimate_with, read_clusters, read_covariance
-from hatrix._layouts import NanPolicy, by_window, read_problem, solve_rolling
+from hatrix._inference.robust import Clusters, Cov, estimate_with, read_clusters, read_covariance
+from hatrix._layouts import NanPolicy, by_window, each_of, read_problem, solve_rolling
 
 
 def ols_rolling(
@@ -21,7 +21,7 @@ def ols_rolling(
     axis: int = -1,
     ginv: Ginv = "drop",
     cov: Cov | None = None,
-    clusters: ArrayLike | None = None,
+    clusters: Clusters | None = None,
     lags: int | None = None,
 ) -> Fit:
     """A `Fit` of batch shape `(..., n)`, whose entry i uses the `window` rows that end at row i.
@@ -42,7 +42,7 @@ def ols_rolling(
         array([  nan, 1.8  , 1.308, 1.64 ])
     """
     min_norm, robust = is_min_norm(ginv), read_covariance(cov, clusters, lags)
-    same_rows(axis, X=X, y=y, clusters=clusters)
+    same_rows(axis, X=X, y=y, **each_of(clusters, "clusters"))
     problem = read_problem(X, y, weights, offset, nan_policy, axis)
     n, p = problem.shape
     size = n if window is None else count("window", window)
@@ -56,6 +56,8 @@ def ols_rolling(
     solved = solve_rolling(problem, min(size, n), least, in_use, min_norm)
     estimate = Estimate(solved.value)
     if robust.kind != "classical":
-        cut = by_window(problem, min(size, n), read_clusters(clusters, problem))
-        estimate = estimate_with(robust, solved, *cut)
+        factors = [f.in_windows(min(size, n)) for f in read_clusters(clusters, problem, robust)]
+        windowed, *codes = by_window(problem, min(size, n), *(f.codes for f in factors))
+        factors = [f._replace(codes=cut) for f, cut in zip(factors, codes, strict=True)]
+        estimate = estimate_with(robust, solved, windowed, factors)
     return Fit(estimate, problem.dtype, ginv, robust.kind)

@@ -39,6 +39,8 @@ class Anova(Result):
     """`(...)`."""
     df_den: Array
     """The denominator df of each test: `df_resid` for a classical fit."""
+    num_clusters: Array | None = None
+    """`(...)`, for a fit with clusters."""
 
     _batched_like = "pvalue", 1
 
@@ -68,7 +70,7 @@ def anova(fit: Estimates, terms: Terms, type: AnovaType = 2) -> Anova:
     return Anova(tuple(columns), *apply(fit, _table, plan=plan))
 
 
-def _table(estimate: Estimate, *, plan: tuple[TermTest, ...]) -> tuple[Array, ...]:
+def _table(estimate: Estimate, *, plan: tuple[TermTest, ...]) -> tuple[Array | None, ...]:
     bases, ambiguous = term_bases(estimate.solution, plan)
     along, good = effects_along(estimate, bases), ~estimate.solution.failed[:, None]
     test = f_tests(estimate, Hypothesis(bases, along))
@@ -85,4 +87,5 @@ def _table(estimate: Estimate, *, plan: tuple[TermTest, ...]) -> tuple[Array, ..
         summaries.df_resid(estimate),
         summaries.rss(estimate),
         test.df_den,
+        summaries.num_clusters(estimate),
     )

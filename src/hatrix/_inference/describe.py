@@ -21,6 +21,14 @@ def flag_counts(status: Any) -> dict[str, int]:
     return {words: int(number) for words, number in counts.items() if number}
 
 
+def clusters_in_words(count: Any) -> str:
+    """Such as ", 10 clusters" or ", 6 to 10 clusters", and nothing for None."""
+    if count is None or not np.size(count):
+        return ""
+    ends = dict.fromkeys(f"{int(end(count)):,}" for end in (np.min, np.max))
+    return f", {' to '.join(ends)} cluster{'' if list(ends) == ['1'] else 's'}"
+
+
 def text_table(header: Sequence[str], rows: Sequence[Sequence[Any]]) -> str:
     """Aligned columns: the first to the left, the others to the right."""
     cells = [list(header)] + [
@@ -33,14 +41,15 @@ def text_table(header: Sequence[str], rows: Sequence[Sequence[Any]]) -> str:
 
 def describe(fit: Any) -> str:
     names = [f"x{j}" for j in range(fit.num_columns)]
+    kind = f"{fit.cov_type} covariance{clusters_in_words(fit.num_clusters)}"
     if not fit.shape:
         marks = np.where(fit.aliased, "aliased", np.where(fit.estimable, "", "not estimable"))
         columns = {"coef": fit.coef, "stderr": fit.stderr, "t": fit.tvalue, "p": fit.pvalue}
-        if np.any(fit.df[~np.isnan(fit.df)] != fit.df_resid):
+        if fit.num_clusters is not None or np.any(fit.df[~np.isnan(fit.df)] != fit.df_resid):
             columns["df"] = fit.df
         rows = list(zip(names, *map(np.asarray, columns.values()), marks, strict=True))
         return (
-            f"Fit of one model ({fit.cov_type} covariance): {status_in_words(fit.status)}\n"
+            f"Fit of one model ({kind}): {status_in_words(fit.status)}\n"
             + text_table(["", *columns, ""], rows)
             + f"\n{fit.nobs} rows, rank {fit.rank}, σ {fit.sigma2**0.5:.4g} on {fit.df_resid} df, "
             f"R² {fit.r2:.4g}"
@@ -48,7 +57,7 @@ def describe(fit: Any) -> str:
     flags = ", ".join(f"{number:,} {words}" for words, number in flag_counts(fit.status).items())
     head = (
         f"Fit of {math.prod(fit.shape):,} models, batch shape {fit.shape} "
-        f"({fit.cov_type} covariance): {flags or 'none flagged'}"
+        f"({kind}): {flags or 'none flagged'}"
     )
     coef = np.where(fit.aliased, np.nan, fit.coef).reshape(-1, fit.num_columns)
     known = [column[~np.isnan(column)] for column in coef.T]

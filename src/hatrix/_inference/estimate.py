@@ -48,6 +48,10 @@ class Covariance(Tree):
         """`(b, p)`: QᵀW1, which the overall F test leaves out. None if that test is classical."""
         return None
 
+    def num_clusters(self, solution: Solution) -> Array | None:
+        """`(b,)`, or None if the errors are not clustered."""
+        return None
+
     def new_row(self, solution: Solution) -> Array | float:
         """`(b, 1)`: the variance over σ² of a new observation that is given no weight."""
         return 1.0

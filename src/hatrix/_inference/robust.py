@@ -1,27 +1,29 @@
 """The options `cov`, `clusters` and `lags`, and the estimate that they ask for."""
 
-from typing import Literal, NamedTuple, TypeAlias, get_args
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
-import jax
 import numpy as np
 
-from hatrix._execution import (
-    ABSENT,
-    ArrayLike,
-    Operand,
-    broadcast_batches,
-    choice,
-    count,
-    data,
-    is_traced,
-    namespace,
-)
+from hatrix._execution import ABSENT, ArrayLike, Operand, batch_shape, choice, count
+from hatrix._inference.clusters import clustered, cr2, cr2_sampling
 from hatrix._inference.estimate import Estimate
 from hatrix._inference.rows import prepare_on_rows
-from hatrix._inference.sandwich import clustered, heteroskedastic, newey_west
-from hatrix._layouts import Problem, encode, per_row
+from hatrix._inference.sandwich import heteroskedastic, newey_west
+from hatrix._layouts import (
+    Factor,
+    Problem,
+    by_level,
+    crossed,
+    design_of,
+    each_of,
+    is_several,
+    read_factor,
+)
 
-Cov: TypeAlias = Literal["classical", "HC0", "HC1", "HC2", "HC3", "cluster", "HAC"]
+Cov: TypeAlias = Literal["classical", "HC0", "HC1", "HC2", "HC3", "CR2", "cluster", "HAC"]
+Clusters: TypeAlias = ArrayLike | tuple[ArrayLike, ArrayLike]
 
 
 class Robust(NamedTuple):
@@ -31,41 +33,87 @@ class Robust(NamedTuple):
 
 def read_covariance(cov: Cov | None, clusters: object, lags: int | None) -> Robust:
     """The kind of covariance, if these options go together."""
-    cov = "classical" if cov is None else cov
+    cov = ("classical" if clusters is None else "CR2") if cov is None else cov
     choice("cov", cov, get_args(Cov))
-    for kind, name, value in (("cluster", "clusters", clusters), ("HAC", "lags", lags)):
-        if cov == kind and value is None:
-            raise ValueError(f'cov="{kind}" needs {name}.')
-        if cov != kind and value is not None:
-            raise ValueError(f'{name} is only used with cov="{kind}", but got cov="{cov}".')
+    for kinds, name, value in (
+        (("CR2", "cluster"), "clusters", clusters),
+        (("HAC",), "lags", lags),
+    ):
+        if cov in kinds and value is None:
+            raise ValueError(f'cov="{cov}" needs {name}.')
+        if cov not in kinds and value is not None:
+            listed = " or ".join(f'cov="{kind}"' for kind in kinds)
+            raise ValueError(f'{name} is only used with {listed}, but got cov="{cov}".')
     return Robust(cov, None if lags is None else count("lags", lags, minimum=0))
 
 
-def read_clusters(clusters: ArrayLike | None, problem: Problem) -> Operand:
+def read_clusters(clusters: Any, problem: Problem, robust: Robust) -> list[Factor]:
+    """No way of clustering, one, or two and their cells."""
     if clusters is None:
-        return ABSENT
-    if is_traced(clusters):
-        codes = jax.lax.stop_gradient(jax.numpy.asarray(clusters))
-    else:
-        codes = namespace(clusters).asarray(encode(clusters, "clusters")[1].astype(np.int32))
-    if codes.ndim == 0:
-        raise ValueError(f"clusters must hold a label for each row, but got {clusters!r}.")
-    labels = data(per_row(codes, problem.shape[0], "clusters"), 1)
-    batch = problem.batch
-    if broadcast_batches(models=batch, clusters=labels.batch) != batch:
-        raise ValueError(f"clusters has batch axes {labels.batch}, but the models have {batch}.")
-    return labels
+        return []
+    several = is_several(clusters)
+    if several and isinstance(clusters, list) and problem.batch[-1:] == (len(clusters),):
+        if len(clusters) == 2:
+            raise ValueError(
+                "clusters is a list of two arrays, and there are two models. Pass a tuple to "
+                "cluster in two ways, or np.stack(clusters) to give each model its own labels."
+            )
+        several = False
+    if not several or (isinstance(clusters, list) and np.ndim(clusters[0]) > 1):
+        return [read_factor(clusters, problem, "clusters")]
+    if len(clusters) > 2:
+        raise ValueError(
+            f"clusters can hold one or two label arrays, but has {len(clusters)}. To give each "
+            "model its own labels, pass one array of shape (..., n)."
+        )
+    ways = [read_factor(a, problem, name) for name, a in each_of(clusters, "clusters").items()]
+    if len(ways) == 2 and robust.kind != "cluster":
+        raise ValueError('Clusters in two ways need cov="cluster": CR2 is defined for one.')
+    return ways if len(ways) == 1 else [*ways, crossed(*ways)]
 
 
-def estimate_with(robust: Robust, solved: Operand, problem: Problem, clusters: Operand) -> Estimate:
-    """The estimates of a solved problem."""
+def estimate_with(
+    robust: Robust,
+    solved: Operand,
+    problem: Problem,
+    clusters: Sequence[Factor] = (),
+    absorbed: Operand = ABSENT,
+    *,
+    alike: bool = True,
+) -> Estimate:
+    """The estimates of a solved problem.
+
+    `absorbed` is what this kind of covariance needs to know about absorbed effects. Unless `alike`,
+    the form of the result does not depend on whether the models share their clusters.
+    """
     if robust.kind == "classical":
         return Estimate(solved.value)
+    if robust.kind == "CR2":
+        covariance, status = _small_sample(solved, problem, clusters[0], absorbed, alike)
+        return Estimate(solved.value._replace(status=status), covariance)
     if robust.kind == "cluster":
-        found = prepare_on_rows(clustered, solved, problem, clusters)
+        codes, sizes = [f.codes for f in clusters], tuple(f[1:] for f in clusters)
+        found = prepare_on_rows(clustered, solved, problem, absorbed, *codes, sizes=sizes)
     elif robust.kind == "HAC":
         found = prepare_on_rows(newey_west, solved, problem, lags=robust.lags)
     else:
-        found = prepare_on_rows(heteroskedastic, solved, problem, kind=robust.kind)
+        found = prepare_on_rows(heteroskedastic, solved, problem, absorbed, kind=robust.kind)
     covariance, status = found.value
     return Estimate(solved.value._replace(status=status), covariance)
+
+
+def _small_sample(
+    solved: Operand, problem: Problem, clusters: Factor, others: Operand, alike: bool
+) -> tuple[Any, Any]:
+    """CR2. What its df need is kept once for responses that share a design."""
+    codes, sizes = clusters.fixed if alike else None, (clusters[1:],)
+    tables = ABSENT if codes is None else Operand(by_level(codes, clusters.count))
+    layout = clusters.codes, tables, others
+    design, rows = design_of(solved), Problem(problem.X, weights=problem.weights)
+    shared = not problem.omit and batch_shape([design, *rows.rows, *layout]) != solved.batch
+    found = prepare_on_rows(cr2, solved, problem, *layout, sizes=sizes, sampling=not shared)
+    covariance, status = found.value
+    if shared:
+        sampling = prepare_on_rows(cr2_sampling, design, rows, *layout, sizes=sizes)
+        covariance = dataclasses.replace(covariance, sampling=sampling.value)
+    return covariance, status

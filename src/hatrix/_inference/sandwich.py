@@ -8,8 +8,6 @@ again, for combinations of the scores that its first sum found to be uncorrelate
 from collections.abc import Callable
 from typing import NamedTuple
 
-import numpy as np
-
 from hatrix._execution import Array, ops, xp
 from hatrix._inference.estimate import Covariance
 from hatrix._inference.numerics import positive, root
@@ -24,12 +22,14 @@ from hatrix._kernel import (
     flag,
     length,
     magnification,
-    over_triangle,
     read_fitted,
     total,
     weighted_sums,
     whitener,
 )
+
+UNSEEN = 1e-12
+"""The share of a direction's variance that may be hidden from the residuals by rounding alone."""
 
 
 class Sandwich(Covariance):
@@ -49,10 +49,10 @@ class Sandwich(Covariance):
         """Of unit or zero `directions (b, k, p)`, and whether they stand out from rounding."""
         framed = ops.einsum("bki,bij->bkj", directions, self.frame)
         variance = _quadratic(framed, self.meat)
-        noise = 16 * EPSILON * _quadratic(abs(framed), abs(self.meat)) + self.floor[:, None]
+        noise = 4096 * EPSILON * _quadratic(abs(framed), abs(self.meat)) + self.floor[:, None]
         # A perfect fit has no variance in any direction, and is flagged as that.
         clear = (variance > noise) | (solution.rss == 0)[:, None] | xp.all(directions == 0, -1)
-        return variance, clear & (_quadratic(directions, self.blind) <= 1e-12)
+        return variance, clear & (_quadratic(directions, self.blind) <= UNSEEN)
 
     def spread(self, solution: Solution, loadings: Array) -> tuple[Array, Array]:
         size = length(loadings)
@@ -108,53 +108,99 @@ class Meat(NamedTuple):
     meat: Array
     blind: Array
     degrees: Array
+    constant: Array
+    """QᵀW1, which comes from the same pass over the rows."""
 
 
-Kind = Callable[[Array, Array, Array], Meat]
-"""Takes Q, the combinations of Q's columns to sum the meat for, and the pulls wᵢeᵢ/σ̂."""
+Kind = Callable[[Array, Array | None, Array], Meat]
+"""Takes Q, the `mixture` of its columns to sum the meat for, and the pulls wᵢeᵢ/σ̂."""
 
 
-def sandwich(solution: Solution, block: Block, kind: Kind) -> tuple[Sandwich, Array]:
+def mixed(scores: Array, mixture: Array | None) -> Array:
+    """Combinations of the columns of `scores (b, m, p)`, or those columns themselves."""
+    return scores if mixture is None else ops.einsum("bmi,bji->bmj", scores, mixture)
+
+
+def _largest_first(meat: Array) -> tuple[Array, Array]:
+    """A mixture that leaves the scores uncorrelated, and its inverse.
+
+    Each step takes the score with the largest variance out of those that remain. No multiple is
+    then above 1, so a score that is only rounding, as a cluster's own dummy has, is not magnified.
+    """
+    index = xp.arange(meat.shape[-1])
+
+    def step(_: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
+        left, mixture, frame, waiting = state
+        sizes = xp.where(waiting, xp.abs(xp.diagonal(left, axis1=1, axis2=2)), -1)
+        chosen = index == xp.argmax(sizes, -1)[:, None]
+        row, mix = (xp.sum(xp.where(chosen[..., None], a, 0), 1) for a in (left, mixture))
+        pivot, waiting = xp.sum(row * chosen, -1, keepdims=True), waiting & ~chosen
+        times = xp.where(waiting, xp.clip(row / xp.where(pivot == 0, 1, pivot), -1, 1), 0)
+        times = times[..., None]
+        frame = frame + times * chosen[:, None]
+        return left - times * row[:, None], mixture - times * mix[:, None], frame, waiting
+
+    identity = xp.eye(len(index)) + 0 * meat
+    return ops.fori_loop(1, len(index), step, (meat, identity, identity, identity[:, 0] < 2))[1:3]
+
+
+def sandwich(
+    solution: Solution, block: Block, kind: Kind, make: Callable[..., Sandwich] = Sandwich
+) -> tuple[Sandwich, Array]:
     """A robust covariance and the model's new status, flagged if any coefficient's is unknown."""
     p, root_df = solution.coef.shape[-1], root(1.0 * solution.df_resid)[:, None]
 
-    def summed(mixture: Array | None) -> tuple[Meat, Array]:
+    def summed(mixture: Array | None) -> Meat:
         Q, residuals = read_fitted(block, solution, accurately=mixture is not None)
-        mixed = Q if mixture is None else ops.einsum("bmi,bji->bmj", Q, mixture)
-        found = kind(Q, mixed, block.weighted(residuals) * root_df)
-        return found, weighted_sums(Q, block.row_weights)[0]
+        return kind(Q, mixture, block.weighted(residuals) * root_df)
 
-    first, constant = summed(None)
-    mixture, cancellation = decorrelate(ops.stop_gradient(first.meat))
-    identity = xp.eye(p) + 0 * mixture
-    found, constant, frame = ops.cond(
-        xp.any(xp.maximum(cancellation, magnification(solution)) > MAGNIFIED),
-        lambda: (*summed(mixture), over_triangle(identity, mixture.mT).mT),
-        lambda: (first, constant, identity),
+    first = summed(None)
+    rough = ops.stop_gradient(first.meat)
+
+    def again() -> tuple[Meat, Array]:
+        mixture, frame = _largest_first(rough)
+        return summed(mixture), frame
+
+    found, frame = ops.cond(
+        xp.any(xp.maximum(decorrelate(rough)[1], magnification(solution)) > MAGNIFIED),
+        again,
+        lambda: (first, xp.eye(p) + 0 * rough),
     )
     rounding = 16 * EPSILON * xp.minimum(magnification(solution), MAGNIFIED) * root_df[:, 0]
     floor = ops.stop_gradient(xp.maximum(rounding, 1e-11) ** 2)
     blind = ops.stop_gradient(found.blind)
-    covariance = Sandwich(found.meat, frame, blind, floor, constant, found.degrees)
+    covariance = make(found.meat, frame, blind, floor, found.constant, found.degrees)
     known = covariance.spread(solution, solution.live_inverse)[1]
-    undefined = (~xp.all(known, -1) | xp.any(blind != 0, (1, 2))) & ~solution.failed
+    undefined = ~xp.all(known, -1) | (xp.trace(blind, axis1=1, axis2=2) > UNSEEN)
+    undefined = undefined & ~solution.failed
     return covariance, solution.status | flag(undefined, Status.COVARIANCE_UNDEFINED)
 
 
-def heteroskedastic(solution: Solution, block: Block, *, kind: str) -> tuple[Sandwich, Array]:
-    """HC0 to HC3."""
+def heteroskedastic(
+    solution: Solution, block: Block, absorbed: Array | None = None, *, kind: str
+) -> tuple[Sandwich, Array]:
+    """HC0 to HC3. `absorbed (b, m)` is the leverage that each row has from absorbed effects."""
     df, ones = solution.df_resid, block.row_weights
 
-    def meat(Q: Array, mixed: Array, pulls: Array) -> Meat:
-        if kind in ("HC0", "HC1"):
-            found = weighted_sums(mixed, ones, pulls * pulls)[1]
-            factor = (solution.nobs / positive(df))[:, None, None] if kind == "HC1" else 1
-            return Meat(factor * found, xp.zeros_like(found), df)
-        leverage, pinned = leverages(block, Q)
-        left = xp.where(pinned, 1, 1 - leverage)
-        squares = xp.where(pinned, 0, pulls * pulls / (left if kind == "HC2" else left * left))
-        blind = weighted_sums(Q, ones, xp.where(pinned, ones, 0))[1]
-        return Meat(weighted_sums(mixed, ones, squares)[1], blind, df)
+    def meat(Q: Array, mixture: Array | None, pulls: Array) -> Meat:
+        squares, p = pulls * pulls, Q.shape[-1]
+        blind = 0 * Q[:, :1, :1] + xp.zeros((p, p))
+        if kind in ("HC2", "HC3"):
+            leverage, pinned = leverages(block, Q)
+            if absorbed is not None:
+                leverage = leverage + absorbed
+                pinned = leverage > 1 - 1e-10
+            left = xp.where(pinned, 1, 1 - leverage)
+            squares = xp.where(pinned, 0, squares / (left if kind == "HC2" else left * left))
+            blind = ops.cond(
+                pinned.any(),
+                lambda: blind + ops.einsum("bmi,bmj->bij", Q * (pinned * ones)[..., None], Q),
+                lambda: blind,
+            )
+        constant, found = weighted_sums(mixed(Q, mixture), ones, squares)
+        constant = constant if mixture is None else weighted_sums(Q, ones)[0]
+        factor = (solution.nobs / positive(df))[:, None, None] if kind == "HC1" else 1
+        return Meat(factor * found, blind, df, constant)
 
     return sandwich(solution, block, meat)
 
@@ -163,42 +209,15 @@ def newey_west(solution: Solution, block: Block, *, lags: int) -> tuple[Sandwich
     n = block.X.shape[1]
     reach = min(lags, n)
 
-    def meat(Q: Array, mixed: Array, pulls: Array) -> Meat:
-        scores = consecutive(block, pulls[..., None] * mixed)
+    def meat(Q: Array, mixture: Array | None, pulls: Array) -> Meat:
+        scores = consecutive(block, pulls[..., None] * mixed(Q, mixture))
         padded = xp.pad(scores, ((0, 0), (reach, 0), (0, 0)))
 
         def add_lag(lag: Array, earlier: Array) -> Array:
             return earlier + (1 - lag / (lags + 1)) * ops.window_at(padded, reach - lag, n, 1)
 
         half = ops.einsum("bmi,bmj->bij", scores, ops.fori_loop(1, reach + 1, add_lag, scores / 2))
-        return Meat(half + half.swapaxes(1, 2), xp.zeros_like(half), solution.df_resid)
-
-    return sandwich(solution, block, meat)
-
-
-def clustered(solution: Solution, block: Block, labels: Array) -> tuple[Sandwich, Array]:
-    """Liang and Zeger's covariance with Stata's factor, on one df fewer than there are clusters."""
-    n, p = block.X.shape[1:]
-    # Each model's labels as codes below n, and then all models' as codes below b·n.
-    order = xp.argsort(labels, -1)
-    ordered = xp.take_along_axis(labels, order, -1)
-    runs = xp.cumsum(xp.diff(ordered, prepend=ordered[:, :1]) != 0, -1)
-    codes = xp.take_along_axis(runs, xp.argsort(order, -1), -1)
-
-    def add_up(values: Array) -> Array:
-        if len(codes) == 1:
-            return ops.segment_sum(values.swapaxes(0, 1), codes[0], n).swapaxes(0, 1)
-        values = xp.broadcast_to(values, (len(codes), *values.shape[1:]))
-        owners = (codes + n * xp.arange(len(codes))[:, None]).ravel()
-        flat = values.reshape(-1, *values.shape[2:])
-        return ops.segment_sum(flat, owners, len(owners)).reshape(values.shape)
-
-    count = xp.sum(add_up(block.ones()) > 0, -1, dtype=np.int32)
-    factor = count / positive(count - 1) * (solution.nobs - 1) / positive(solution.df_resid)
-
-    def meat(Q: Array, mixed: Array, pulls: Array) -> Meat:
-        sums = add_up(pulls[..., None] * mixed)
-        found = factor[:, None, None] * ops.einsum("bgi,bgj->bij", sums, sums)
-        return Meat(found, (count < 2)[:, None, None] * xp.eye(p), count - 1)
+        constant = weighted_sums(Q, block.row_weights)[0]
+        return Meat(half + half.mT, xp.zeros_like(half), solution.df_resid, constant)
 
     return sandwich(solution, block, meat)

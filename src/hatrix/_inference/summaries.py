@@ -22,6 +22,10 @@ def df_resid(estimate: Estimate) -> Array:
     return estimate.solution.df_resid
 
 
+def num_clusters(estimate: Estimate) -> Array | None:
+    return estimate.covariance.num_clusters(estimate.solution)
+
+
 def df_model(estimate: Estimate) -> Array:
     return xp.maximum(rank(estimate) - estimate.solution.centered, 0)
 

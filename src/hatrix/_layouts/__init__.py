@@ -1,7 +1,16 @@
 """A `Problem`, and the ways in which its rows reach the kernel."""
 
 from hatrix._layouts.batches import by_size, by_window
-from hatrix._layouts.dense import solve
+from hatrix._layouts.dense import design_of, solve
+from hatrix._layouts.factors import (
+    Factor,
+    Levels,
+    by_level,
+    crossed,
+    each_of,
+    is_several,
+    read_factor,
+)
 from hatrix._layouts.groups import Grouping, read_groups, solve_groups
 from hatrix._layouts.labels import encode
 from hatrix._layouts.problem import (
@@ -19,16 +28,24 @@ from hatrix._layouts.stream import DigestTree, RowBuffer
 
 __all__ = [
     "DigestTree",
+    "Factor",
     "Grouping",
+    "Levels",
     "NanPolicy",
     "Problem",
     "RowBuffer",
+    "by_level",
     "by_size",
     "by_window",
+    "crossed",
     "design",
+    "design_of",
+    "each_of",
     "encode",
+    "is_several",
     "per_row",
     "read_design",
+    "read_factor",
     "read_groups",
     "read_problem",
     "response",

@@ -36,7 +36,7 @@ def by_size(
         raise TypeError(
             "This needs groups that are not traced. Close over them, or make them static."
         )
-    xp, axis = namespace(solved), solved.ndim - 1
+    xp, axis = namespace(solved, more), solved.ndim - 1
     sizes = 4 ** np.ceil(np.log2(np.maximum(grouping.count, 16)) / 2).astype(int)
     parts, places = [], []
     for size in np.unique(sizes):
@@ -61,7 +61,17 @@ def by_size(
     taken = np.concatenate(places)
     back = np.empty_like(taken)
     back[taken] = np.arange(len(taken))
-    return jax.tree.map(lambda *leaves: xp.concatenate(leaves, axis).take(back, axis), *parts)
+
+    def join(*leaves: Array) -> Array:
+        """Results that are longer for larger groups are padded with zeros."""
+        core = np.max([leaf.shape[axis + 1 :] for leaf in leaves], 0).astype(int)
+        widths = (
+            [(0, 0)] * (axis + 1) + [(0, int(k)) for k in core - leaf.shape[axis + 1 :]]
+            for leaf in leaves
+        )
+        return xp.concatenate(list(map(xp.pad, leaves, widths)), axis).take(back, axis)
+
+    return jax.tree.map(join, *parts)
 
 
 def by_window(problem: Problem, window: int, *more: Operand) -> tuple[Any, ...]:

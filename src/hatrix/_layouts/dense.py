@@ -47,6 +47,12 @@ def solve(problem: Problem, *, min_norm: bool = False) -> Operand:
     return Operand(solution, solution.status.ndim, problem.dtype)
 
 
+def design_of(solved: Operand) -> Operand:
+    """The part of some solutions that does not depend on their responses."""
+    others = [name for name in Solution._fields if name not in DESIGN_FIELDS]
+    return solved.holding(solved.value._replace(**dict.fromkeys(others)))
+
+
 def solve_batch(
     X: Operand, y: Operand, weights: Operand, offset: Operand, *, omit: bool, **_: bool
 ) -> Solution:
