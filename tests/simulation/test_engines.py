@@ -96,6 +96,17 @@ def test_pieces_follow_any_flow_of_values(compiled, x64, rtol):
     assert np.all(found["truth"] == 2) and np.all(found["rank"] == 2)
 
 
+@pytest.mark.parametrize("shuffled", [False, True])
+def test_groups_may_be_fixed_or_drawn(shuffled):
+    def replicate(key):
+        y, groups = jax.random.uniform(key, (12,)), np.arange(12) % 3
+        groups = groups[::-1] if not shuffled else jnp.argsort(y) % 3
+        return y, groups, hx.ols_groups(np.ones((12, 1)), y, groups, 3).coef[:, 0]
+
+    y, groups, means = hx.simulate(replicate, 20)
+    close(means, np.stack([(y * (groups == g)).sum(1) / 4 for g in range(3)], 1))
+
+
 def test_what_numpy_cannot_run_is_compiled(compiled):
     def keyed(key):
         return jax.random.bernoulli(key, tail(key))

@@ -103,6 +103,11 @@ def _stack_on_host(column: Operand, batch: tuple[int, ...], order: Array) -> Arr
     target = table[:used].reshape(*batch, *core)
     source = column.aligned(len(batch)).value
     before = (slice(None),) * len(batch)
+    if order is not None and order.size > n:  # under `vmap`, each member may have its own
+        index = np.broadcast_to(order, (*batch, n)).reshape(*batch, n, *[1] * len(width))
+        source, order = np.take_along_axis(source, index, len(batch)), None
+    elif order is not None:
+        order = order.reshape(n)
 
     def copy(first: int, _: int) -> None:
         part = slice(first, first + COPIED)
