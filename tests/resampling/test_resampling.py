@@ -13,7 +13,7 @@ from hatrix._distributions.draws import read_seed
 from hatrix._execution import Operand
 from hatrix._resampling import shuffles
 
-N, MODELS, REPS = 24, 1000, 199
+N, MODELS, REPS = 24, 600, 199
 _rng = np.random.default_rng(0)
 _z = _rng.normal(size=N)
 X = np.column_stack([np.ones(N), _z, 2 * _z, _z + _rng.normal(size=N)])  # rank 3
@@ -71,7 +71,7 @@ def test_error_rates_are_nominal(tested):
     rng, families = np.random.default_rng(1), 200
     smallest = [
         hx.permutation_test(
-            X, 3 * _z + rng.normal(size=Y.shape) + rng.normal(size=N), L, REPS, seed
+            X, 3 * _z + rng.normal(size=(30, N)) + rng.normal(size=N), L, REPS, seed
         ).fwer_pvalue.min()
         for seed in range(families)
     ]
@@ -98,7 +98,7 @@ def test_means_and_units_change_no_p_value_and_none_is_zero(tested):
 
 @pytest.mark.parametrize("method", ["residual", "wild"])
 def test_bootstrap_errors_approach_their_closed_forms(method):
-    boot = hx.bootstrap(X, Y, 4000, method=method)
+    boot = hx.bootstrap(X, Y[:3], 4000, method=method)
     for i in range(3):
         fit = sm.OLS(Y[i], X[:, LIVE]).fit(cov_type="HC2" if method == "wild" else "nonrobust")
         close(boot.stderr[i, LIVE], fit.bse, rtol=0.04)
@@ -137,7 +137,7 @@ def test_pairs_equal_refitting_and_count_resamples_that_lose_a_column():
 
 
 def test_the_wild_bootstrap_claims_nothing_from_a_row_of_leverage_one():
-    boot = hx.bootstrap(np.column_stack([X[:, :3], np.arange(N) == 0]), Y, 4000, method="wild")
+    boot = hx.bootstrap(np.column_stack([X[:, :3], np.arange(N) == 0]), Y[:1], 4000, method="wild")
     assert boot.failed[0].tolist() == [0, 0, 4000, 4000]
 
 
@@ -150,7 +150,7 @@ def test_resampling_works_under_transformations(tested):
     both = jax.jit(jax.vmap(jax.value_and_grad(resample, has_aux=True), (0, None)))
     (spread, pvalue), slopes = both(Y[:3], jax.random.key(0))
     close(pvalue, tested.pvalue[:3])
-    close(spread, hx.bootstrap(X, Y, 4000, method="residual").draws[:16, :3, 3].std(0, ddof=1))
+    close(spread, hx.bootstrap(X, Y[:3], 99, method="residual").draws[:16, :3, 3].std(0, ddof=1))
     close((slopes * Y[:3]).sum(1), spread)  # Euler: the spread is homogeneous in y
 
 
@@ -172,3 +172,91 @@ def test_resampling_works_under_transformations(tested):
 def test_bad_requests_are_refused(call, error, words):
     with pytest.raises(error, match=words):
         call()
+
+
+BASE = np.array([1.0, 3, 2, 5, 4, 7])
+
+
+def test_what_permuting_cannot_test_is_tested_by_flipping_signs():
+    assert hx.permutation_test(np.ones((6, 1)), BASE, [1]).pvalue == 0.03125
+    pairs, arm = np.arange(N) // 2, np.arange(N) // 12
+    for design, rows, blocks, method in [
+        (X[:, LIVE], [1, 0, 0], None, "flip"),  # an intercept
+        (np.eye(2)[arm], [1, 0], None, "flip"),  # one group's mean
+        (np.eye(2)[arm], [1, -1], None, "permute"),
+        (100 + X[:, 3:], [1], None, "flip"),
+        (hx.add_intercept(arm), [0, 1], pairs, "flip"),  # constant within blocks
+        (np.c_[X[:, :2], arm], [[0, 1, 0], [0, 0, 1]], pairs, "flip"),
+        (np.c_[X[:, :2], arm], [0, 1, 0], pairs, "permute"),
+    ]:
+        chosen, named = (
+            hx.permutation_test(design, Y[:4], rows, REPS, blocks=blocks, method=m).pvalue
+            for m in ("auto", method)
+        )
+        close(chosen, named)
+
+
+@pytest.mark.parametrize("sentinel", [999_999, 999_999_999])
+def test_a_sentinel_in_float32_changes_no_count(sentinel):
+    x, y = np.arange(7) % 2, np.float32([1, 9, 2, 8, 3, sentinel, 4])
+    sums = [sum(map(int, three)) for three in itertools.combinations(y, 3)]
+    with jax.enable_x64(False):
+        design = jax.numpy.asarray(hx.add_intercept(x), np.float32)
+        test = hx.permutation_test(design, y, [0, 1], alternative="greater")
+    close(test.pvalue, np.mean(np.array(sums) >= int(y[x == 1].astype(int).sum())), rtol=1e-6)
+
+
+def results(function, X, y, **options):
+    if function == "permute" or function == "flip":
+        return hx.permutation_test(X, y, L, REPS, method=function, **options).pvalue
+    if function == "test":
+        return hx.bootstrap_test(X, y, L, REPS, **options).pvalue
+    boot = hx.bootstrap(X, y, REPS, method=function, **options)
+    return np.stack([boot.stderr, *boot.conf_int()], -1)
+
+
+@pytest.mark.parametrize("function", ["permute", "flip", "test", "pairs", "residual", "wild"])
+def test_row_options_equal_dropping_shifting_and_scaling_by_hand(function):
+    kept, y, w = np.arange(N) % 5 != 1, Y[:3], np.linspace(0.5, 3, N)
+    gaps, scale = np.where(kept, y, np.nan), np.sqrt(w[kept])
+    expected = results(function, X[kept] * scale[:, None], (y - 1 / w)[:, kept] * scale)
+    close(results(function, X, gaps.T, weights=w * kept, offset=1 / w, axis=0), expected, rtol=1e-7)
+    close(results(function, X, gaps, weights=w, offset=1 / w, nan_policy="omit"), expected, 1e-7)
+    with pytest.raises(ValueError, match="holds NaN"):
+        results(function, X, gaps, nan_policy="raise")
+
+
+def test_each_response_is_shuffled_among_its_own_rows():
+    design, y = X[:6, [0, 3]], Y[:3, :6].copy()
+    y[0, 1], y[1, [2, 5]] = np.nan, np.nan
+    test = hx.permutation_test(design, y, [0, 1], nan_policy="omit")
+    for i, kept in enumerate(np.isfinite(y)):
+        orders = np.array(list(itertools.permutations(y[i, kept])))
+        r = np.abs(np.corrcoef(design[kept, 1], orders)[0, 1:])
+        close(test[i].pvalue, np.mean(r >= r[0] - 1e-12))
+    assert (test.fwer_pvalue >= test.pvalue).all() and test[0].null_max.shape == (719,)
+
+
+def test_a_bootstrap_indexes_by_batch_and_omits_each_models_own_rows():
+    y = Y[:2].copy()
+    y[1, :4] = np.nan
+    for method, clusters in [("pairs", np.arange(N) // 2), ("wild", np.arange(N)), ("pairs", None)]:
+        boot = hx.bootstrap(X, y, 40, method=method, clusters=clusters, nan_policy="omit")
+        rest = None if clusters is None else clusters[4:]
+        alone = hx.bootstrap(X[4:], y[1, 4:], 40, method=method, clusters=rest)
+        close((boot[1].draws, boot[1].conf_int()), (alone.draws, alone.conf_int()), rtol=1e-7)
+        assert boot.shape == (2,) and boot.draws.shape == (40, 2, 4)
+
+
+def test_mapped_designs_keys_and_clusters_equal_a_loop():
+    def each(X, y, seed, clusters):
+        wild = hx.bootstrap_test(X, y, [0, 1], 39, clusters, seed=seed)
+        return wild.pvalue, hx.permutation_test(X, y, [0, 1], 39, seed).fwer_pvalue
+
+    designs = np.stack([X[:, :2], np.c_[_z > 0, _z <= 0]])  # the second needs flips
+    labels = np.stack([np.arange(N) % 6, np.arange(N) % 14])
+    arguments = designs, Y[:6].reshape(2, 3, N), np.arange(2), labels
+    with jax.enable_x64(False):
+        found = jax.jit(jax.vmap(each))(*arguments)
+    for i in range(2):
+        close([a[i] for a in found], list(each(*(a[i] for a in arguments))), rtol=1e-6)

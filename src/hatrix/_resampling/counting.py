@@ -71,46 +71,39 @@ def count_shuffles(
 def _count(
     tested: Tested, observed: Observed, table: Array, *, sign: int, alike: bool
 ) -> tuple[Array, ...]:
-    """The arrays have an axis of groups and one of their members, which become one of responses."""
-    tested, observed = ops.stop_gradient((tested, observed))
-    groups, members, _ = observed.residuals.shape
-    Q, basis, used = (a if a is None else a.reshape(-1, *a.shape[2:]) for a in tested)
-    threshold, residuals, ratio = (a.reshape(-1, *a.shape[2:]) for a in observed)
-    if 1 < len(Q) < len(residuals):
-        Q, basis, used = (
-            a if a is None else xp.concatenate([a] * groups) for a in (Q, basis, used)
-        )
-    flips, limit, columns = table.dtype == np.int8, threshold * abs(threshold), residuals.T
+    """The arrays have an axis g of groups, and an axis m of their members."""
+    (Q, basis, used), (threshold, residuals, ratio) = ops.stop_gradient((tested, observed))
+    flips, limit, Q = table.dtype == np.int8, threshold * abs(threshold), Q.mT
+
+    def moved(rows: Array) -> Array:
+        return rows[:, None] if used is None else shuffles.among(rows[:, None], used[:, :, None])
 
     def effects_of(rows: Array) -> Array:
-        """`(p, run, responses)`."""
-        if len(Q) > 1 and flips:
-            return ops.einsum("cn,mnp->pcm", rows[0].astype(float), Q * residuals[..., None])
-        if len(Q) > 1:
-            sources = xp.argsort(rows, -1)
-            sources = sources if used is None else shuffles.among(sources, used)
-            return ops.einsum(
-                "mcn,mnp->pcm", xp.take_along_axis(residuals[:, None], sources, -1), Q
-            )
-        rows = rows if flips or used is None else shuffles.among(rows, used)
-        shuffled = Q[0].T[:, None] * rows[0].astype(float) if flips else Q[0].T[:, rows[0]]
-        return ops.einsum("pcn,nm->pcm", shuffled, columns)
+        """`(p, run, g, m)`."""
+        if alike:
+            own = Q[:, 0, :, None]
+            own = own * rows[:, None] if flips else xp.take_along_axis(own, moved(rows), -1)
+            return ops.einsum("gpcn,gmn->pcgm", own, residuals)
+        if flips:
+            return ops.einsum("gcn,gmpn->pcgm", rows.astype(float), Q * residuals[:, :, None])
+        shuffled = xp.take_along_axis(residuals[:, :, None], moved(xp.argsort(rows, -1)), -1)
+        return ops.einsum("gmcn,gmpn->pcgm", shuffled, Q)
 
     def step(exceeded: Array, rows: Array, real: Array) -> tuple[Array, Array]:
         effects = effects_of(rows)
-        along = total(basis.T[:, :, None] * effects[:, None])
+        along = total(basis.transpose(3, 2, 0, 1)[:, :, None] * effects[:, None])
         left = 1 - total(effects * effects) + total(along * along)
         # A shuffle that lies in the span of the nuisance columns shows no effect.
         square = xp.where(left > 1e-10, extremity(along, sign) / left, 0)
-        exceeded = exceeded + xp.sum((square >= limit) & real[:, None], 0, dtype=np.int32)
+        exceeded = exceeded + xp.sum((square >= limit) & real[:, None, None], 0, dtype=np.int32)
         square = xp.where(xp.isnan(limit), -xp.inf, square if alike else _as_f(square, ratio))
-        return exceeded, square.reshape(-1, groups, members).max(-1).T
+        return exceeded, square.max(-1).T
 
-    numbers = Q.size + len(residuals) * Q.shape[-1]
-    exceeded, extremes = shuffles.in_runs(step, xp.zeros_like(limit, np.int32), table, numbers)
-    if alike:  # on the same df, only the largest correlation need become an F
-        extremes = _as_f(extremes, ratio.reshape(groups, members).max(-1, keepdims=True))
-    return exceeded.reshape(groups, members), extremes
+    shape = max(len(limit), len(table)), limit.shape[1]
+    numbers = shape[0] * Q[0].size + math.prod(shape) * Q.shape[2]
+    exceeded, extremes = shuffles.in_runs(step, xp.zeros(shape, np.int32), table, numbers)
+    # On the same df, only the largest correlation need become an F.
+    return exceeded, _as_f(extremes, ratio.max(-1, keepdims=True)) if alike else extremes
 
 
 def _as_f(square: Array, ratio: Array) -> Array:
@@ -125,7 +118,11 @@ def _maxima(extremes: Array) -> tuple[Array, Array]:
 
 def _pvalues(own: tuple[Observed, Array], ordered: Array) -> tuple[Array, Array]:
     ((threshold, _, ratio), exceeded), reps = own, ordered.shape[1]
-    beyond = reps - xp.searchsorted(ordered[0], _as_f(threshold * abs(threshold), ratio))
+    limit = _as_f(threshold * abs(threshold), ratio)
+    if len(ordered) == 1:
+        beyond = reps - xp.searchsorted(ordered[0], limit)
+    else:
+        beyond = xp.sum(ordered >= limit[:, None], -1)
     defined, orders = ~xp.isnan(threshold), np.float64(reps + 1)
     return only(defined, (exceeded + 1) / orders), only(defined, (beyond + 1) / orders)
 

@@ -4,6 +4,7 @@ Least squares is linear in y, so each resample shifts β̂ by a linear function 
 These are whitened, and in units of √RSS.
 """
 
+import functools
 from typing import Literal, NamedTuple, TypeAlias
 
 import jax
@@ -51,7 +52,8 @@ def resample(
     error, jackknife = (
         size * length(ops.einsum("bgp,bjp->bjg", s, directions)) for s in scores[:2]
     )
-    defined, seen = (~solution.aliased & (solution.df_resid > 0)[:, None])[:, None], scores.seen
+    defined = fitted = (~solution.aliased & (solution.df_resid > 0)[:, None])[:, None]
+    seen = scores.seen
 
     if method == "residual":
         shifts, t = _residual(solution, block, Q, e, directions, table)
@@ -68,36 +70,28 @@ def resample(
         pulls = ops.einsum("bgp,bjp->bgj", pulls, T)
 
         def flipped(_: None, signs: Array, real: Array) -> tuple[None, Array]:
-            return None, ops.einsum("rg,bgj->brj", signs[0].astype(float), pulls)
+            return None, ops.einsum("brg,bgj->brj", signs.astype(float), pulls)
 
         shifts, defined = in_runs(flipped, None, wilds[1], slots)[1], defined & seen[:, None]
-    shown = defined
     if wilds is not None:
         parts = scores.deleted, scores.shares, directions[:, :, None]
-        t = root(
-            wild.by_count(
-                scores.units,
-                slots,
-                lambda: xp.minimum(wild.six_point(*parts, wilds[0]), _HUGE**2),
-                lambda: xp.minimum(wild.resampled(*parts, wilds[1]), _HUGE**2),
-            )
+        few, many = (
+            functools.partial(function, *parts, weights)
+            for function, weights in zip((wild.six_point, wild.resampled), wilds, strict=True)
         )
-        shown = (~solution.aliased & (solution.df_resid > 0)[:, None])[:, None]
+        t = root(wild.by_count(scores.units, slots, few, many))
     unit, blind = Estimate(solution).residual_length[:, None], xp.any(~seen, -1)
     return Resamples(
         only(defined, shifts * unit[:, None]).mT,
-        only(shown, t * (error * unit)[:, None]).mT,
+        only(defined if wilds is None else fitted, t * (error * unit)[:, None]).mT,
         only(seen, jackknife * unit * (codes is not None)),
         scores.units - 1,
         solution.status | flag(blind & (solution.df_resid > 0), Status.COVARIANCE_UNDEFINED),
     )
 
 
-_HUGE = 1e15  # the t of a resample that is fitted perfectly
-
-
 def _ratio(shifts: Array, errors: Array) -> Array:
-    return abs(shifts) / positive(xp.maximum(errors, abs(shifts) / _HUGE))
+    return abs(shifts) / positive(xp.maximum(errors, abs(shifts) / wild.HUGE))
 
 
 def _residual(

@@ -13,6 +13,7 @@ import numpy as np
 
 from hatrix._distributions.draws import numbered, words
 from hatrix._execution import Array, Operand, data, execute, ops, tile_bytes, xp
+from hatrix._resampling.units import add_up
 
 
 def table(kind: Callable, key: Array, reps: range, units: Operand) -> Operand:
@@ -78,26 +79,25 @@ def picks(key: Array, index: Array, units: Array) -> Array:
 def counts(key: Array, index: Array, units: Array) -> Array:
     """How often each row's unit is drawn, in as many draws as there are units."""
     chosen = picks(key, index, units)
-    (b, n), drawn = chosen.shape, xp.arange(units.shape[1]) <= units.max(-1, keepdims=True)
-    owners = xp.where(drawn, chosen + n * xp.arange(b)[:, None], b * n).ravel()
-    times = ops.segment_sum(xp.ones(b * n, np.int32), owners, b * n).reshape(b, n)
+    drawn = xp.arange(units.shape[1]) <= units.max(-1, keepdims=True)
+    times = add_up(drawn.astype(np.int32), chosen, units.shape[1])
     return xp.where(units < 0, 0, xp.take_along_axis(times, units, -1)).astype(np.int8)
 
 
 def among(positions: Array, used: Array) -> Array:
-    """`(b, reps, n)`: permutations of only the rows that are `used (b, n)`.
+    """`(..., n)`: permutations of only the rows that are `used (..., n)`.
 
     A row that would go to an unused one goes on to where that one goes. This leaves every order as
     likely as any other, and most rows where they went before.
     """
 
     def astray(positions: Array) -> Array:
-        return ~xp.take_along_axis(used[:, None], positions, -1)
+        return ~xp.take_along_axis(used, positions, -1)
 
     return ops.while_loop(
-        lambda found: xp.any(astray(found) & used[:, None]),
+        lambda found: xp.any(astray(found) & used),
         lambda found: xp.where(astray(found), xp.take_along_axis(found, found, -1), found),
-        positions + xp.zeros_like(used[:, None], positions.dtype),
+        positions + xp.zeros_like(used, positions.dtype),
     )
 
 

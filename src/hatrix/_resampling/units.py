@@ -35,16 +35,20 @@ def read_units(labels: ArrayLike | None, n: int, name: str) -> Units:
 
 
 def add_up(values: Array, codes: Array | None, slots: int) -> Array:
-    """`(b, slots, ...)`: the sums of `values (b, n, ...)` in the units `codes (1, n)`, if any."""
+    """`(b, slots, ...)`: the sums of `values (b, n, ...)` in the units `codes (b, n)`, if any."""
     if codes is None:
         return values
-    return ops.segment_sum(values.swapaxes(0, 1), codes[0], slots).swapaxes(0, 1)
+    if (b := len(codes)) == 1:
+        return ops.segment_sum(values.swapaxes(0, 1), codes[0], slots).swapaxes(0, 1)
+    core, owners = values.shape[2:], (codes + slots * xp.arange(b)[:, None]).ravel()
+    flat = xp.broadcast_to(values, (*codes.shape, *core)).reshape(-1, *core)
+    return ops.segment_sum(flat, owners, b * slots).reshape(b, slots, *core)
 
 
 def renumbered(used: Array, codes: Array) -> Array:
     """`(b, n)`: the codes as they would be without the rows that are not `used`, which get −1."""
     present = add_up(used.astype(np.int32), codes, codes.shape[1]) > 0
-    return xp.where(used, xp.cumsum(present, -1)[:, codes[0]] - 1, -1)
+    return xp.where(used, xp.take_along_axis(xp.cumsum(present, -1), codes, -1) - 1, -1)
 
 
 def in_use(problem: Problem, units: Units) -> Operand:

@@ -20,6 +20,9 @@ from hatrix._resampling.units import add_up
 FEW = 12
 """Up to this many units have too few patterns of signs, and get Webb's six weights."""
 
+HUGE = 1e15
+"""The t of a resample that is fitted perfectly."""
+
 _RIDGE = 1e-8  # above the rounding in S, so that I − S can be inverted beside fixed effects
 
 
@@ -104,23 +107,22 @@ def by_count(
 
 
 def resampled(scores: Array, shares: Array, basis: Array, table: Array) -> Array:
-    """`(b, reps, t)`: the Wald statistics of a `basis (b, t, k, p)`, infinite without a meat."""
+    """`(b, reps, t)`: the Wald statistics of a `basis (b, t, k, p)`, huge without a meat."""
     (_, t, k, p), G = basis.shape, scores.shape[1]
-    own, shares = ops.einsum("bgp,btkp->bgtk", scores, basis), shares.reshape(-1, G, t, k, p)
-    squares, mixed = (
-        own[..., None] * own[..., None, :],
-        own[..., None, None] * shares[:, :, :, None],
-    )
-    outer = ops.einsum("bgtkp,bgtlq->btklpq", shares, shares)
+    own, shares = ops.einsum("bgp,btkp->btkg", scores, basis), shares.reshape(-1, G, t, k, p)
+    squares = own[:, :, None] * own[..., None, :]
+    mixed = own[..., None, None, :] * xp.moveaxis(shares, 1, -1)[:, :, None]
+    outer = ops.einsum("bgtkp,bgtlq->btklpq", shares, shares) / 2
 
     def step(_: None, rows: Array, real: Array) -> tuple[None, Array]:
-        v = rows[0].astype(float)
-        d = ops.einsum("rg,bgp->brp", v, scores)
-        cross = ops.einsum("brq,btklpq->brtklp", d, outer) / 2
-        cross = cross - ops.einsum("rg,bgtklp->brtklp", v, mixed)
-        cross = total(cross * d[:, :, None, None, None], -1)
-        meat = ops.einsum("rg,bgtkl->brtkl", v * v, squares) + cross + cross.mT
-        found, known = wald(ops.einsum("brp,btkp->brtk", d, basis), meat + padding(basis)[:, None])
-        return None, xp.where(known, found, xp.inf)
+        v = rows.astype(float)
+        d = ops.einsum("bgp,brg->bpr", scores, v)
+        cross = ops.einsum("btklpq,bqr->btklpr", outer, d)
+        cross = cross - ops.einsum("btklpg,brg->btklpr", mixed, v)
+        cross = total(cross * d[:, None, None, None], -2)
+        meat = ops.einsum("btklg,brg->btklr", squares, v * v) + cross + cross.swapaxes(2, 3)
+        meat = xp.moveaxis(meat + padding(basis)[..., None], -1, 2)
+        found, known = wald(ops.einsum("btkp,bpr->btkr", basis, d).mT, meat)
+        return None, xp.where(known, found, HUGE**2).mT
 
-    return shuffles.in_runs(step, None, table, G + len(mixed) * t * k * k * p)[1]
+    return shuffles.in_runs(step, None, table, len(table) * G + len(mixed) * t * k * k * p)[1]

@@ -1,7 +1,5 @@
 """The wild bootstrap test of a linear hypothesis."""
 
-
-
 from hatrix._distributions.draws import Seed, read_reps, read_seed
 from hatrix._execution import (
     Array,
