@@ -63,6 +63,6 @@ def ols_groups(
         return estimate_with(robust, solved, problem, own, alike=False)
 
     estimate = Estimate(solved.value)
-    if robust.kind != "classical" and len(grouping.count):
+    if robust.kind != "classical" and len(grouping.sizes):
         estimate = by_size(within, solved, problem, grouping, *(f.codes for f in factors))
     return Fit(estimate, problem.dtype, ginv, robust.kind)

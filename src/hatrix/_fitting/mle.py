@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from hatrix._execution import (
@@ -87,8 +88,10 @@ def mle(
         raise TypeError(f"optimizer must be like optax.lbfgs(), but got {optimizer!r}.")
     problem = read_problem(X, y, weights, offset, nan_policy, axis)
     p, dtype = problem.shape[1], problem.X.dtype
-    paired = isinstance(init, tuple) and len(init) == 2 and jnp.ndim(as_arrays(init=init[0])[0]) > 0
-    coef, sigma2 = as_arrays(init=init[0] if paired else init, sigma2=init[1] if paired else None)
+    given: tuple[Any, Any] = init, None
+    if isinstance(init, tuple) and len(init) == 2 and np.ndim(as_arrays(init=init[0])[0]) > 0:
+        given = init
+    coef, sigma2 = as_arrays(init=given[0], sigma2=given[1])
     if coef is not None and coef.shape[-1:] != (p,):
         raise ValueError(f"init must have shape (..., {p}) to match X, but got {coef.shape}.")
     start = data(coef, 1, dtype), data(sigma2, 0, dtype)
@@ -134,20 +137,20 @@ def _tile(design: Solution, *tile: Any, omit: bool, **options: Any) -> MLE:
 
 
 def _climb(
-    Q: jax.Array,
-    y: jax.Array,
-    used: jax.Array,
-    log_variance: jax.Array,
+    Q: Array,
+    y: Array,
+    used: Array,
+    log_variance: Array,
     optimizer: Any,
     max_steps: int,
-) -> tuple[jax.Array, ...]:
+) -> tuple[Array, ...]:
     """Maximise for one model, over its effects and log σ². The response has length 1."""
     n = positive(used.sum())
 
-    def loss(point: jax.Array) -> jax.Array:
+    def loss(point: Array) -> Array:
         return -gaussian_loglik(point[:-1], jnp.exp(point[-1]), Q, y, used) / n
 
-    def verdict(point: jax.Array, gradient: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def verdict(point: Array, gradient: Array) -> tuple[Array, Array]:
         """Whether the score is 0 in standard errors, and whether σ has fallen to rounding."""
         sigma = jnp.exp(point[-1] / 2)
         tolerance = 1e-9 + 8 * EPSILON / sigma
@@ -169,7 +172,7 @@ def _climb(
         point = point + change.astype(point.dtype)
         return point, *jax.value_and_grad(loss)(point), memory, steps + 1
 
-    def unfinished(carry: tuple[Any, ...]) -> jax.Array:
+    def unfinished(carry: tuple[Any, ...]) -> Array:
         point, value, gradient, _, steps = carry
         converged, unbounded = verdict(point, gradient)
         return ~converged & ~unbounded & jnp.isfinite(value) & (steps < max_steps)
@@ -181,7 +184,7 @@ def _climb(
     return point[:-1], point[-1], -n * value, verdict(point, gradient)[0], steps
 
 
-def _newton_step(gradient: jax.Array, hessian: jax.Array) -> jax.Array:
+def _newton_step(gradient: Array, hessian: Array) -> Array:
     """A Newton step in each coordinate alone, as the expected information here is diagonal.
 
     In log σ² the loss is exponential, so a plain step would overshoot downwards and crawl upwards.
@@ -198,7 +201,7 @@ def _tangent(operands: Any, tangents: Any, result: MLE, *, omit: bool, **_: Any)
     rows = operands[:4]
     moving = [i for i, tangent in enumerate(tangents[:4]) if tangent.value is not None]
 
-    def maximum(*values: jax.Array) -> tuple[jax.Array, ...]:
+    def maximum(*values: Array) -> tuple[Array, ...]:
         moved = dict(zip(moving, values, strict=True))
         X, y, weights, offset = (a.holding(moved.get(i, a.value)) for i, a in enumerate(rows))
         estimate = Estimate(solve(Problem(X, y, weights, offset, omit)).value)

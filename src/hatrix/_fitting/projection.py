@@ -100,7 +100,7 @@ class Projection(Result):
         remedy = "Use hat(v), residual(v) or leverage, which need no matrix."
         require_memory(32 * n * n * math.prod(self.shape), f"{n:,} × {n:,} matrices", remedy)
         return self._apply(
-            _matrix, self._operand("sigma2", *as_arrays(sigma2=factor), 0), kind=kind
+            _matrix, self._operand("sigma2", as_arrays(sigma2=factor)[0], 0), kind=kind
         )
 
     def _apply(self, function: Callable, *operands: Operand, **options: Any) -> Any:
@@ -125,7 +125,8 @@ def projection(
         array([0.7, 0.3, 0.3, 0.7])
     """
     problem = read_design(X, weights, nan_policy)
-    return Projection(*prepare_on_rows(_project, solve(problem), problem).value, problem.dtype)
+    Q, used, rank, status = prepare_on_rows(_project, solve(problem), problem).value
+    return Projection(Q, used, rank, status, problem.dtype)
 
 
 def _project(design: Solution, block: Block) -> tuple[Array, ...]:

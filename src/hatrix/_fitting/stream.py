@@ -55,18 +55,7 @@ def ols_stream(
     first, chunks = _peek(chunks)
     arrays = [] if isinstance(first, PartialFit) else list(first)
     if is_traced(arrays):
-        problems = [_read(chunk, i, nan_policy, axis) for i, chunk in enumerate(chunks)]
-        X, y, weights, offsets = zip(*([r.value for r in a.rows] for a in problems), strict=True)
-        known = [
-            jnp.zeros_like(b) if o is None else jnp.broadcast_to(o, b.shape)
-            for b, o in zip(y, offsets, strict=True)
-        ]
-        filled = [
-            jnp.ones(b.shape[-1], bool) if w is None else w for b, w in zip(y, weights, strict=True)
-        ]
-        rows = jnp.concatenate(X, -2), jnp.concatenate(y, -1)
-        weights, offset = jnp.concatenate(filled, -1), jnp.concatenate(known, -1)
-        return ols(*rows, weights=weights, offset=offset, nan_policy=nan_policy, ginv=ginv)
+        return _joined([_read(chunk, i, nan_policy, axis) for i, chunk in enumerate(chunks)], ginv)
     fit = partial_fit(chunks, nan_policy=nan_policy, axis=axis).fit(ginv=ginv)
     if namespace(arrays) is np:
         return fit
@@ -98,6 +87,26 @@ def partial_fit(
     if buffer.filled or not tree.levels:
         buffer.flush()
     return PartialFit(tree.result(), dtype)
+
+
+def _joined(problems: list[Problem], ginv: Ginv) -> Fit:
+    def column(name: str, default: Any) -> Any:
+        parts = [getattr(problem, name).value for problem in problems]
+        if all(part is None for part in parts):
+            return None
+        batch = np.broadcast_shapes(*(getattr(problem, name).batch for problem in problems))
+        return jnp.concatenate(
+            [
+                jnp.broadcast_to(default if part is None else part, (*batch, problem.shape[0]))
+                for part, problem in zip(parts, problems, strict=True)
+            ],
+            -1,
+        )
+
+    X = jnp.concatenate([problem.X.value for problem in problems], -2)
+    options = {"weights": column("weights", True), "offset": column("offset", 0)}
+    policy: NanPolicy = "omit" if problems[0].omit else "propagate"
+    return ols(X, column("y", 0), nan_policy=policy, ginv=ginv, **options)
 
 
 def _peek(chunks: Iterable[Any]) -> tuple[Any, Iterator[Any]]:

@@ -103,7 +103,8 @@ def manova(
     # The factor of [X Y] ends in that of the residuals.
     joint = solve(Problem(joined.holding(both), weights=joined.holding(used)))
     parts = both[..., None, :, :p], both[..., p:].swapaxes(-1, -2), used[..., None, :]
-    each = solve(Problem(*(joined.holding(part, ndim + 1) for part in parts)))
+    design_rows, observed, precisions = (joined.holding(part, ndim + 1) for part in parts)
+    each = solve(Problem(design_rows, observed, precisions))
     plan = plan_tests(columns, p, type)
     table = execute(_table, joint, each.holding(each.value, ndim), plan=plan, test=test)
     return Manova(tuple(columns), *table)

@@ -73,4 +73,4 @@ def _adjust(p: Array, method: str) -> Array:
 def _running_max(values: Array) -> Array:
     if namespace(values) is np:
         return np.maximum.accumulate(values, -1)
-    return jax.lax.cummax(values, values.ndim - 1)
+    return jax.lax.cummax(jax.numpy.asarray(values), values.ndim - 1)

@@ -76,13 +76,13 @@ def digest_stably(block: Block) -> Digest:
     columns = [xp.broadcast_to(a, (*shape, a.shape[-1])) for a in (block.X, block.y[..., None])]
     table = xp.where(weights[..., None] > 0, xp.concatenate(columns, -1), 0)
     origin, centered = _about_mean(table, weights)
-    rows = xp.concatenate([xp.ones_like(table[..., :1]), centered], -1)
+    rows: Array = xp.concatenate([xp.ones_like(table[..., :1]), centered], -1)
     rows = rows * xp.sqrt(weights)[..., None]
     missing = max(0, rows.shape[2] - rows.shape[1])
     rows = _triangle(rows) if shape[1] > 1 else rows
     counted = totals(block._replace(weights=weights))
-    failures = flag(non_finite.any(-1), Status.NON_FINITE)
-    failures = failures | flag(invalid.any(-1), Status.INVALID_WEIGHTS)
+    failures = flag(xp.any(non_finite, -1), Status.NON_FINITE)
+    failures = failures | flag(xp.any(invalid, -1), Status.INVALID_WEIGHTS)
     factor = xp.pad(rows, ((0, 0), (0, missing), (0, 0)))
     return Digest(factor, origin, counted.nobs, counted.log_weight, failures)
 

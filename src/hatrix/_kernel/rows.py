@@ -59,9 +59,9 @@ class Block(NamedTuple):
 
 def _first(values: Array, used: Array) -> Array:
     index = trailing(xp.argmax(used, 1), values.ndim)
-    return xp.where(trailing(used.any(1), values.ndim), xp.take_along_axis(values, index, 1), 0)[
-        :, 0
-    ]
+    return xp.where(
+        trailing(xp.any(used, 1), values.ndim), xp.take_along_axis(values, index, 1), 0
+    )[:, 0]
 
 
 def read_block(

@@ -37,11 +37,11 @@ def by_size(
             "This needs groups that are not traced. Close over them, or make them static."
         )
     xp, axis = namespace(solved, more), solved.ndim - 1
-    sizes = 4 ** np.ceil(np.log2(np.maximum(grouping.count, 16)) / 2).astype(int)
+    sizes = 4 ** np.ceil(np.log2(np.maximum(grouping.sizes, 16)) / 2).astype(int)
     parts, places = [], []
     for size in np.unique(sizes):
         members = np.flatnonzero(sizes == size)
-        inside = np.arange(size) < grouping.count[members, None]
+        inside = np.arange(size) < grouping.sizes[members, None]
         index = grouping.order[np.where(inside, grouping.start[members, None] + np.arange(size), 0)]
         X, y, weights, offset, *others = (_take(a, index) for a in (*problem.rows, *more))
         own = solved.holding(index_batch(solved.value, solved.batch, (..., members)))

@@ -96,7 +96,8 @@ def _basis(X: Any, weights: Any, design: Solution) -> Basis:
 
 
 def _per_response(solution: Solution) -> Solution:
-    return solution._replace(**dict.fromkeys(DESIGN_FIELDS))
+    left_out: dict[str, Any] = dict.fromkeys(DESIGN_FIELDS)
+    return solution._replace(**left_out)
 
 
 def _on_basis(read: Callable) -> tuple[Solution, Array]:

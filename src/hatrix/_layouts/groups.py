@@ -19,12 +19,12 @@ class Grouping(NamedTuple):
     """`(n,)`: each row's group, or the number of groups for a row that is in none."""
     order: Array
     """`(n,)`: the rows by group, and within a group as they came."""
-    count: Array
+    sizes: Array
     """`(groups,)`: the rows in each."""
 
     @property
     def start(self) -> Array:
-        return namespace(self.count).cumsum(self.count, -1, dtype=np.int32) - self.count
+        return namespace(self.sizes).cumsum(self.sizes, -1, dtype=np.int32) - self.sizes
 
 
 def group_rows(codes: Array, groups: int) -> Grouping:
@@ -97,13 +97,13 @@ def _tangent(
     def singly(block: Block) -> Block:
         return jax.tree.map(lambda a: jnp.expand_dims(a, len(batch) + 1), block)
 
-    def total(values: jax.Array) -> jax.Array:
+    def total(values: Array) -> Array:
         add = lambda values, codes: jax.ops.segment_sum(values, codes, groups)  # noqa: E731
         for _ in batch:
             add = jax.vmap(add)
         return add(jnp.broadcast_to(values, codes.shape + values.shape[codes.ndim :]), codes)
 
-    def spread(values: jax.Array) -> jax.Array:
+    def spread(values: Array) -> Array:
         index = jnp.expand_dims(codes, range(codes.ndim, values.ndim))
         return jnp.take_along_axis(values, index, len(batch), mode="clip")
 

@@ -11,7 +11,7 @@ def encode(labels: ArrayLike, name: str) -> tuple[np.ndarray, np.ndarray]:
     """The distinct labels in sorted order, and each label's position among them."""
     if isinstance(labels, list | tuple) and any(isinstance(label, str) for label in labels):
         labels = np.array(labels, object)  # or NumPy would turn a NaN into the text "nan"
-    if np.ma.is_masked(labels):
+    if isinstance(labels, np.ma.MaskedArray) and np.ma.is_masked(labels):
         raise _missing(name, np.ma.getmaskarray(labels))
     array = np.asarray(labels)
     if array.dtype.kind in "fmM" and np.isnan(array).any():

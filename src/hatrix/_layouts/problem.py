@@ -70,7 +70,7 @@ def design(X: Array, name: str = "X") -> tuple[int, int]:
         raise ValueError(
             f"{name} has shape {X.shape}, with no columns. A model needs at least one."
         )
-    return X.shape[-2:]
+    return X.shape[-2], X.shape[-1]
 
 
 def response(y: Array, n: int, axis: int, name: str = "y") -> Array:

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from hatrix._execution import Operand, redo, run, tile_bytes
+from hatrix._execution import Array, Operand, redo, run, tile_bytes
 from hatrix._kernel import Digest, digest_quickly, digest_stably, merge, read_block
 
 SPAN = 512  # rows in one Householder factorisation, which then stays in cache
@@ -92,7 +92,8 @@ class RowBuffer:
             return Operand(column.reshape(shape)[(*before, slice(blocks))], len(batch) + 1)
 
         scratch = 3 * self.span * self.columns[0].shape[-1]
-        rows, options = [*map(cut, self.columns)], {"scratch": scratch, "omit": self.omit}
+        rows = [*map(cut, self.columns)]
+        options: dict[str, Any] = {"scratch": scratch, "omit": self.omit}
         if self.filled < self.size:  # a short stream need not compile both ways
             self.tree.add(run(_digest_stably, *rows, **options))
         else:
@@ -101,7 +102,7 @@ class RowBuffer:
         self.filled = 0
 
 
-def _digest_quickly(*rows: Any, omit: bool) -> tuple[Digest, jax.Array]:
+def _digest_quickly(*rows: Any, omit: bool) -> tuple[Digest, Array]:
     return digest_quickly(read_block(*rows, omit=omit))
 
 

@@ -36,7 +36,7 @@ class LongTable:
         batch: tuple[int, ...],
         typical: float,
         omit: bool,
-        order: Array = None,
+        order: Array | None = None,
     ) -> None:
         n, p = rows[0].value.shape[-2:]
         members = math.prod(batch)
@@ -78,7 +78,7 @@ def _careful(*tile: Any, **options: Any) -> Solution:
     return solve_carefully(_rows(*tile, **options))
 
 
-def _stack_traced(column: Operand, batch: tuple[int, ...], order: Array) -> Array:
+def _stack_traced(column: Operand, batch: tuple[int, ...], order: Any) -> Array | None:
     if column.value is None:
         return None
     core = column.value.shape[column.ndim :]
@@ -90,7 +90,7 @@ def _stack_traced(column: Operand, batch: tuple[int, ...], order: Array) -> Arra
     return values.reshape(-1, *core[1:])
 
 
-def _stack_on_host(column: Operand, batch: tuple[int, ...], order: Array) -> Array:
+def _stack_on_host(column: Operand, batch: tuple[int, ...], order: Any) -> Array | None:
     """The table's length is a power of four, so few are compiled. Its tail is never used."""
     if column.value is None:
         return None

@@ -50,11 +50,11 @@ def window_tangent(
         return xp.concatenate(parts, -1)
 
     A, dA = join(rows.X, rows.y), join(dX, dy)
-    w = xp.broadcast_to(1 if rows.weights is None else rows.weights, (*batch, n))
+    w: Array = xp.broadcast_to(1 if rows.weights is None else rows.weights, (*batch, n))
     w, dw = valid_weights(rows._replace(weights=w), xp.zeros(n) if dw is None else dw)
     A = xp.where(xp.isfinite(A).all(-1, keepdims=True), A, 0)
     used = xp.argmax(cut(w, axis, window)[1] > 0, -1)[..., None, None]
-    origin = ops.stop_gradient(xp.take_along_axis(cut(A, axis, window)[1], used, -2))
+    origin: Array = ops.stop_gradient(xp.take_along_axis(cut(A, axis, window)[1], used, -2))
 
     def terms(A: Any, dA: Any, w: Any, dw: Any) -> tuple[Array, ...]:
         B = xp.concatenate([xp.ones_like(A[..., :1]), A - origin], -1)
