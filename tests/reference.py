@@ -10,6 +10,9 @@ import pytest
 
 ROOT = Path(os.environ.get("HATRIX_REFERENCE", Path(__file__).parents[2] / "shared" / "reference"))
 
+if "HATRIX_REFERENCE" in os.environ and not ROOT.is_dir():
+    raise FileNotFoundError(f"HATRIX_REFERENCE names {ROOT}, which is no folder.")
+
 
 def _cases(names):
     absent = pytest.mark.skip(reason=f"no reference data in {ROOT}; set HATRIX_REFERENCE")

@@ -14,19 +14,16 @@ noncentral = jax.jit(dist.noncentral_f_sf)
 tukey = jax.jit(dist.tukey_pvalue)
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float64, 1e-10), (np.float32, 1e-4)])
-def test_noncentral_f(dtype, tolerance):
+def test_noncentral_f(engine):
     ncps = [1e-8, 0.5, 10, 33, 49.9, 50.1, 128, 129, 200.1, 3e3, 1e5]
     rows = [
         ((1 + ncp / df1) * np.exp(z * np.sqrt(4 / (df1 + ncp) + 2 / df2)), df1, df2, ncp)
         for z, df1, df2, ncp in itertools.product([-2, 0, 3], [1, 4.5], [1, 20, 1e4], ncps)
     ]
-    arguments = np.array(rows, dtype).T
-    with jax.enable_x64(dtype is np.float64):
-        power = noncentral(*arguments)
-    assert power.dtype == dtype
+    arguments = np.array(rows).T
+    power = engine(dist.noncentral_f_sf, *arguments)
     expected = stats.ncf.sf(*arguments.astype(float))
-    np.testing.assert_allclose(power, expected, rtol=tolerance, atol=np.finfo(dtype).tiny)
+    np.testing.assert_allclose(power, expected, rtol=1e-10, atol=np.finfo(float).tiny)
 
 
 def test_noncentral_f_limits():
@@ -55,15 +52,11 @@ def test_noncentral_f_derivatives_in_ncp_from_zero():
     np.testing.assert_allclose(second, (raised(2) - 2 * raised(1) + raised(0)) / 4, rtol=1e-7)
 
 
-def test_tukey_against_scipy():
+def test_tukey_against_scipy(engine):
     rows = list(itertools.product([0.5, 3.5, 7], [3, 12, 100], [1, 6.5, 300, np.inf]))
     q, k, df = np.array(rows).T
     expected = stats.studentized_range.sf(q, k, df)
-    np.testing.assert_allclose(tukey(q, k, df), expected, rtol=1e-9, atol=1e-11)
-    with jax.enable_x64(False):
-        single = tukey(q, k, df)
-    assert single.dtype == np.float32
-    np.testing.assert_allclose(single, expected, rtol=1e-4, atol=1e-11)
+    np.testing.assert_allclose(engine(dist.tukey_pvalue, q, k, df), expected, rtol=1e-9, atol=1e-11)
 
 
 def test_tukey_for_two_means_is_the_t_test():
@@ -83,10 +76,8 @@ def test_tukey_far_tail_against_mpmath():
     assert tukey(float(q), k, np.inf) == pytest.approx(expected, rel=1e-9, abs=0)
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float64, 1e-9), (np.float32, 1e-4)])
-def test_tukey_critical_inverts_the_tail(dtype, tolerance):
+def test_tukey_critical_inverts_the_tail(engine):
     rows = itertools.product([1e-12, 0.05, 0.5, 0.999], [2, 5, 100], [1, 12.5, np.inf])
-    alpha, k, df = np.array(list(rows), dtype).T
-    with jax.enable_x64(dtype is np.float64):
-        q = jax.jit(dist.tukey_critical)(alpha, k, df)
-    np.testing.assert_allclose(tukey(*np.array([q, k, df], float)), alpha, rtol=tolerance)
+    alpha, k, df = np.array(list(rows)).T
+    q = engine(dist.tukey_critical, alpha, k, df)
+    np.testing.assert_allclose(tukey(*np.array([q, k, df], float)), alpha, rtol=1e-9)

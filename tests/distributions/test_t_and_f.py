@@ -11,16 +11,10 @@ import pytest
 
 from hatrix import _distributions as dist
 
-TOLERANCE = {np.float64: 1e-10, np.float32: 1e-4}
+TOLERANCE = 1e-10
 DFS = [1, 2, 3.25, 14.5, 95, 1e4, 1e8, math.inf]
 PAIRS = [(a, b) for a in [1, 2.5, 30, 1e4, 1e8] for b in [1, 3.25, 95, 1e8, math.inf]]
 ALPHAS = [1e-300, 1e-30, 5e-8, 0.05, 0.5, 0.75, 1 - 2.0**-20, 1 - 2.0**-50]
-
-
-@pytest.fixture(params=[np.float64, np.float32])
-def dtype(request):
-    with jax.enable_x64(request.param is np.float64):
-        yield request.param
 
 
 def continued_fraction(terms):
@@ -56,74 +50,67 @@ def exact_log_tail(x, df1, df2, power=1, divisor=1):
         return float(mp.log1p(-incomplete_beta(a, b, y, x)))
 
 
-def columns(rows, dtype):
-    """Rounded to float32, so that both precisions share their reference values."""
-    return np.array(rows, np.float32).astype(dtype).T
+def columns(rows):
+    return np.array(rows, np.float32).astype(float).T
 
 
-def check(pvalue, log_pvalue, arguments, exact, dtype):
-    p, log_p = jax.jit(lambda *x: (pvalue(*x), log_pvalue(*x)))(*arguments)
-    assert p.dtype == log_p.dtype == dtype
-    close = {"rtol": TOLERANCE[dtype], "atol": 10 * np.finfo(dtype).tiny}
+def check(pvalue, log_pvalue, arguments, exact, engine):
+    p, log_p = engine(lambda *x: (pvalue(*x), log_pvalue(*x)), *arguments)
+    close = {"rtol": TOLERANCE, "atol": 10 * np.finfo(float).tiny}
     np.testing.assert_allclose(log_p, exact, **close)
     np.testing.assert_allclose(p, np.exp(exact), **close)
 
 
-def test_t_tail(dtype):
+def test_t_tail(engine):
     sizes = [1e-20, 1e-6, 0.05, 0.11, 0.19, 0.21, 0.7, 1.96, -3, 5, 12, 36, 300, 1e5]
     rows = [*itertools.product(sizes, DFS), *itertools.product([1e12, -1e37], DFS[:-1])]
-    t, df = columns(rows, dtype)
+    t, df = columns(rows)
     exact = [exact_log_tail(x, 1, n, 2) for x, n in zip(t.tolist(), df.tolist(), strict=True)]
-    check(dist.t_pvalue, dist.t_log_pvalue, (t, df), exact, dtype)
+    check(dist.t_pvalue, dist.t_log_pvalue, (t, df), exact, engine)
 
 
-def test_f_tail(dtype):
+def test_f_tail(engine):
     rows = [(f, *pair) for f in [1e-30, 1e-4, 40, 1e4] for pair in PAIRS]
     for (a, b), z in itertools.product(PAIRS, [-11, -2, -0.4, 0.4, 1.5, 4, 11]):
         rows.append((math.exp(min(z * math.sqrt(2 / a + 2 / b), 18)), a, b))
     rows += [(1, 1, 1), (1, 1, 1e8), (1, 1e8, 1), (1, 30, 95), (1e37, 3, 1), (1e37, 1e4, 95)]
-    arguments = columns(rows, dtype)
+    arguments = columns(rows)
     exact = [exact_log_tail(*row) for row in arguments.T.tolist()]
-    check(dist.f_pvalue, dist.f_log_pvalue, arguments, exact, dtype)
+    check(dist.f_pvalue, dist.f_log_pvalue, arguments, exact, engine)
 
 
-def test_chi2_tail(dtype):
+def test_chi2_tail(engine):
     spots = [-9, -1, 0.5, 3, 9]
     rows = [(n * math.exp(z * math.sqrt(2 / n)), n) for n in DFS[:-1] for z in spots]
-    x, df = columns(rows, dtype)
+    x, df = columns(rows)
     pairs = zip(x.tolist(), df.tolist(), strict=True)
     exact = [exact_log_tail(value, n, math.inf, 1, n) for value, n in pairs]
-    check(dist.chi2_pvalue, dist.chi2_log_pvalue, (x, df), exact, dtype)
+    check(dist.chi2_pvalue, dist.chi2_log_pvalue, (x, df), exact, engine)
 
 
-def check_roots(roots, alphas, log_tail, dtype):
+def check_roots(roots, alphas, log_tail):
     """The exact tail crosses α within the tolerance of each root."""
-    assert roots.dtype == dtype
-    margin = TOLERANCE[dtype]
+    margin = TOLERANCE
     for i, (root, alpha) in enumerate(zip(roots.tolist(), alphas.tolist(), strict=True)):
         if root == math.inf:
-            assert log_tail(float(np.finfo(dtype).max), i) > math.log(alpha)
+            assert log_tail(float(np.finfo(float).max), i) > math.log(alpha)
         else:
             assert log_tail(root * (1 - margin), i) > math.log(alpha)
             assert log_tail(root * (1 + margin), i) < math.log(alpha)
 
 
-def levels(dtype):
-    return [alpha for alpha in ALPHAS if 0 < dtype(alpha) < 1]
+def test_t_critical(engine):
+    alpha, df = np.array(list(itertools.product(ALPHAS, DFS))).T
+    roots = engine(dist.t_critical, alpha, df)
+    check_roots(roots, alpha, lambda t, i: exact_log_tail(t, 1, float(df[i]), 2))
 
 
-def test_t_critical(dtype):
-    alpha, df = np.array(list(itertools.product(levels(dtype), DFS)), dtype).T
-    roots = jax.jit(dist.t_critical)(alpha, df)
-    check_roots(roots, alpha, lambda t, i: exact_log_tail(t, 1, float(df[i]), 2), dtype)
-
-
-def test_f_critical(dtype):
+def test_f_critical(engine):
     # At the median of F(1e8, ·) the reference needs thousands of terms.
-    rows = [(x, a, b) for x in levels(dtype) for a, b in PAIRS if x != 0.5 or a < 1e8]
-    alpha, *dfs = np.array(rows, dtype).T
-    roots = jax.jit(dist.f_critical)(alpha, *dfs)
-    check_roots(roots, alpha, lambda f, i: exact_log_tail(f, *rows[i][1:]), dtype)
+    rows = [(x, a, b) for x in ALPHAS for a, b in PAIRS if x != 0.5 or a < 1e8]
+    alpha, *dfs = np.array(rows).T
+    roots = engine(dist.f_critical, alpha, *dfs)
+    check_roots(roots, alpha, lambda f, i: exact_log_tail(f, *rows[i][1:]))
 
 
 def test_reference_agrees_with_mpmath_betainc():

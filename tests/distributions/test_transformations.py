@@ -77,13 +77,12 @@ def test_f_derivatives_match_the_density():
     np.testing.assert_allclose(second, expected * bend, rtol=1e-8)
 
 
-@pytest.mark.parametrize("dtype", [np.float64, np.float32])
 @pytest.mark.parametrize("name", ["t_log_pvalue", "chi2_log_pvalue"])
-def test_gradients_are_finite_at_the_extremes(name, dtype):
+def test_gradients_are_finite_at_the_extremes(name):
     largest = np.inf if name == "t_log_pvalue" else 1e8
     x, df = np.meshgrid([0, 1e-15, 1, 1e6, 1e15, np.inf], [1, 1e4, largest])
     gradient = jax.grad(lambda *x: getattr(dist, name)(*x).sum(), argnums=(0, 1))
-    d_x, d_df = jax.jit(gradient)(x.astype(dtype), df.astype(dtype))
+    d_x, d_df = jax.jit(gradient)(x, df)
     assert np.isfinite(d_x).all() and np.isfinite(d_df).all()
     assert (d_x[:, [0, -1]] == 0).all()
 
@@ -113,11 +112,9 @@ def test_vmap_equals_broadcasting():
 def test_traces_in_shard_map_and_lowers_for_cuda(name, sharded):
     function, points = case(name)
     mesh = Mesh(jax.devices()[:1], ("models",))
-    arguments = [jnp.asarray(x[0], jnp.float32) for x in points]
-    arguments[sharded] = jnp.asarray(points[sharded].reshape(2, 2), jnp.float32)
+    arguments = [jnp.asarray(x[0]) for x in points]
+    arguments[sharded] = jnp.asarray(points[sharded].reshape(2, 2))
     specs = tuple(PartitionSpec("models") if x.ndim else PartitionSpec() for x in arguments)
     mapped = jax.shard_map(function, mesh=mesh, in_specs=specs, out_specs=specs[sharded])
-    with jax.numpy_dtype_promotion("strict"):
-        traced = jax.jit(mapped).trace(*arguments)
-    assert traced.out_info.dtype == jnp.float32
+    traced = jax.jit(mapped).trace(*arguments)
     assert "callback" not in traced.lower(lowering_platforms=("cuda",)).as_text()

@@ -97,7 +97,10 @@ def test_diagnostics(name):
         agree(hx.durbin_watson(X, y, **options), case["durbin_watson"])
     for key, expected in (case["breusch_pagan"] or {}).items():
         test = hx.breusch_pagan(X, y, studentize=key == "studentized", **options)
-        agree([test.statistic, test.df, test.pvalue], [expected["statistic"], expected["df"], expected["p"]])
+        agree(
+            [test.statistic, test.df, test.pvalue],
+            [expected["statistic"], expected["df"], expected["p"]],
+        )
 
 
 @pytest.mark.parametrize("name", r_names("gls"))

@@ -17,12 +17,15 @@ LAYOUTS = {
 @pytest.mark.parametrize("name", nist_names("regression"))
 @pytest.mark.parametrize("layout", ["alone", "shared"])
 def test_nist_regression(name, layout):
+    """A set alone gets the README's digits. A shared design stops once it is within tolerance."""
     case, X, y = nist_regression(name)
     fit = LAYOUTS[layout](X, y)
     coef_limit, stderr_limit = nist_limits(name)
     assert fit.rank == X.shape[1]
-    assert digits(fit.coef, case["coef"]) >= min(coef_limit - 0.5, 12.5)
-    assert digits(fit.stderr, case["se"]) >= min(stderr_limit - 1.5, 12)
+    assert round(digits(fit.coef, case["coef"]), 1) >= min(
+        round(coef_limit - 0.1, 1), 15 if layout == "alone" else 13
+    )
+    assert digits(fit.stderr, case["se"]) >= min(stderr_limit - 1.5, 13)
     assert digits(fit.r2, case["r_squared"]) >= min(coef_limit - 1, 12)
 
 
