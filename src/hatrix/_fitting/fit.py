@@ -135,6 +135,11 @@ class Fit(Estimates):
         return apply(self, summaries.r2)
 
     @lazy
+    def within_r2(self) -> Array:
+        """`(...)`: the share that X explains of what absorbed effects leave. Without any, `r2`."""
+        return apply(self, summaries.within_r2)
+
+    @lazy
     def adj_r2(self) -> Array:
         """`(...)`: R² adjusted for degrees of freedom."""
         return apply(self, summaries.adj_r2)
@@ -162,6 +167,7 @@ class Fit(Estimates):
     @lazy
     def loglik_reml(self) -> Array:
         """`(...)`: the restricted log-likelihood, as R's `logLik(REML=TRUE)`."""
+        self._need_every_effect("loglik_reml")
         return apply(self, summaries.loglik_reml)
 
     @lazy
@@ -181,6 +187,7 @@ class Fit(Estimates):
 
     def predict(self, X_new: ArrayLike, *, offset: ArrayLike | None = None) -> Array:
         """`(..., m)`: the means at `X_new (..., m, p)`, and NaN for a row that is not estimable."""
+        self._need_every_effect("predict")
         rows = linear_rows(self, X_new, "X_new")
         return apply(self, linear.predict, rows, beside(rows, offset, "offset"))
 
@@ -188,6 +195,7 @@ class Fit(Estimates):
         self, X: ArrayLike, y: ArrayLike, *, offset: ArrayLike | None = None, axis: int = -1
     ) -> Array:
         """`(..., n)`: `y` minus the predictions at `X (..., n, p)`. They are not weighted."""
+        self._need_every_effect("residuals")
         same_rows(axis, X=X, y=y, offset=offset)
         rows, (y, offset) = linear_rows(self, X, "X"), as_arrays(y=y, offset=offset)
         n = rows.value.shape[-2]
@@ -213,6 +221,7 @@ class Fit(Estimates):
         A new observation has variance σ² over its `weights (..., m)`. Without them that is σ² or,
         after `gls`, the mean variance of the fitted rows.
         """
+        self._need_every_effect("predict_interval")
         choice("kind", kind, ("mean", "observation"))
         rows = linear_rows(self, X_new, "X_new")
         noise = beside(rows, weights if kind == "observation" else None, "weights")
@@ -233,6 +242,13 @@ class Fit(Estimates):
         rows = linear_rows(self, L, "L")
         operands = rows, beside(rows, value, "value"), hypotheses.redundancy(rows)
         return apply(self, hypotheses.f_test, *operands)
+
+    def _need_every_effect(self, name: str) -> None:
+        if self._estimate.solution.absorbed is not None:
+            raise ValueError(
+                f"{name} needs the absorbed effects, which a fit does not keep. Put their dummies "
+                "in X, or use contrast for differences between rows that have the same levels."
+            )
 
     def _per_coef(self, function: Callable, *operands: Operand) -> Any:
         return apply(self, function, *operands, min_norm=self.ginv == "min_norm")

@@ -1,9 +1,20 @@
 """Least squares for a batch of models."""
 
-from hatrix._execution import Array, ArrayLike, as_arrays, precision_of, same_rows
+from collections.abc import Sequence
+
+from hatrix._execution import ABSENT, Array, ArrayLike, as_arrays, precision_of, same_rows
 from hatrix._fitting.fit import Fit, Ginv, is_min_norm
+from hatrix._inference.absorbed import for_covariance
 from hatrix._inference.robust import Clusters, Cov, estimate_with, read_clusters, read_covariance
-from hatrix._layouts import NanPolicy, each_of, read_problem, solve, with_ones
+from hatrix._layouts import (
+    NanPolicy,
+    each_of,
+    read_absorbed,
+    read_problem,
+    solve,
+    solve_absorbed,
+    with_ones,
+)
 
 
 def ols(
@@ -18,6 +29,7 @@ def ols(
     cov: Cov | None = None,
     clusters: Clusters | None = None,
     lags: int | None = None,
+    absorb: ArrayLike | Sequence[ArrayLike] | None = None,
 ) -> Fit:
     """Fit y = Xβ + ε by least squares, β̂ = (XᵀWX)⁻XᵀWy, for every model in a batch.
 
@@ -38,6 +50,8 @@ def ols(
             and interval. The default is `"CR2"` with `clusters`, and otherwise `"classical"`.
         clusters: `(..., n)` labels, or for `cov="cluster"` a tuple of two such arrays.
         lags: The last lag with weight in Newey and West's estimate, for `cov="HAC"`.
+        absorb: `(n,)` labels, or a list of them: factors whose fixed effects are fitted but not
+            kept. They span the constant. `fvalue` then tests the columns of X alone.
 
     Examples:
         >>> import hatrix as hx
@@ -46,10 +60,15 @@ def ols(
         (array([1.0952, 1.0286]), array([0.7944, 0.2624]))
     """
     min_norm, robust = is_min_norm(ginv), read_covariance(cov, clusters, lags)
-    same_rows(axis, X=X, y=y, **each_of(clusters, "clusters"))
+    same_rows(axis, X=X, y=y, **each_of(clusters, "clusters"), **each_of(absorb, "absorb"))
     problem = read_problem(X, y, weights, offset, nan_policy, axis)
     labels = read_clusters(clusters, problem, robust)
-    estimate = estimate_with(robust, solve(problem, min_norm=min_norm), problem, labels)
+    if factors := read_absorbed(absorb, problem):
+        problem, solved = solve_absorbed(problem, factors, min_norm)
+        robust, absorbed = for_covariance(robust, cov is not None, solved, problem, factors, labels)
+    else:
+        solved, absorbed = solve(problem, min_norm=min_norm), ABSENT
+    estimate = estimate_with(robust, solved, problem, labels, absorbed)
     return Fit(estimate, problem.dtype, ginv, robust.kind)
 
 

@@ -69,16 +69,16 @@ def _in_use(levels: Levels, codes: Array, block: Block) -> Array:
 
 
 def clustered(
-    solution: Solution, block: Block, spared: Array | None, *codes: Array, sizes: Sizes
+    solution: Solution, block: Block, counted: Array | None, *codes: Array, sizes: Sizes
 ) -> tuple[Sandwich, Array]:
-    """With Stata's factor, in which `spared (b,)` of the parameters do not count.
+    """With Stata's factor, in which absorbed effects are `counted (b,)` parameters.
 
     Two ways of clustering come with their cells, whose meat is taken off the sum of theirs.
     """
     levels = [Levels.of(own, *size) for own, size in zip(codes, sizes, strict=True)]
     counts = [_in_use(*each, block) for each in zip(levels, codes, strict=True)]
     count = functools.reduce(xp.minimum, counts)
-    df = solution.df_resid + (0 if spared is None else spared)
+    df = solution.nobs - solution.live - (0 if counted is None else counted)
     factor = (solution.nobs - 1) / positive(df)
 
     def meat(Q: Array, mixture: Array | None, pulls: Array) -> Meat:

@@ -48,11 +48,14 @@ def describe(fit: Any) -> str:
         if fit.num_clusters is not None or np.any(fit.df[~np.isnan(fit.df)] != fit.df_resid):
             columns["df"] = fit.df
         rows = list(zip(names, *map(np.asarray, columns.values()), marks, strict=True))
+        absorbed, within = fit._estimate.solution.absorbed, ""
+        if absorbed is not None:
+            within = f", {fit.within_r2:.4g} within {int(absorbed.rank):,} absorbed effects"
         return (
             f"Fit of one model ({kind}): {status_in_words(fit.status)}\n"
             + text_table(["", *columns, ""], rows)
             + f"\n{fit.nobs} rows, rank {fit.rank}, σ {fit.sigma2**0.5:.4g} on {fit.df_resid} df, "
-            f"R² {fit.r2:.4g}"
+            f"R² {fit.r2:.4g}{within}"
         )
     flags = ", ".join(f"{number:,} {words}" for words, number in flag_counts(fit.status).items())
     head = (

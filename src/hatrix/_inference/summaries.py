@@ -27,7 +27,7 @@ def num_clusters(estimate: Estimate) -> Array | None:
 
 
 def df_model(estimate: Estimate) -> Array:
-    return xp.maximum(rank(estimate) - estimate.solution.centered, 0)
+    return xp.maximum(estimate.solution.live - estimate.solution.centered, 0)
 
 
 def rss(estimate: Estimate) -> Array:
@@ -39,12 +39,21 @@ def sigma2(estimate: Estimate) -> Array:
 
 
 def r2(estimate: Estimate) -> Array:
+    solution = estimate.solution
+    if solution.absorbed is None:
+        return within_r2(estimate)
+    tss = solution.absorbed.tss
+    return only(tss > 0, xp.maximum(1 - solution.rss / positive(tss), 0))
+
+
+def within_r2(estimate: Estimate) -> Array:
     tss = estimate.solution.mss + estimate.solution.rss
     return only(tss > 0, xp.where(df_model(estimate) > 0, estimate.solution.mss / positive(tss), 0))
 
 
 def adj_r2(estimate: Estimate) -> Array:
-    penalty, explained = df_model(estimate) / positive(df_resid(estimate)), r2(estimate)
+    spent = df_model(estimate) if estimate.solution.absorbed is None else rank(estimate) - 1
+    penalty, explained = spent / positive(df_resid(estimate)), r2(estimate)
     defined = (df_resid(estimate) > 0) & ~xp.isnan(explained)
     return only(defined, explained - (1 - explained) * penalty)
 

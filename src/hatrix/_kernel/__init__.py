@@ -38,7 +38,7 @@ from hatrix._kernel.moments import Moments, Totals
 from hatrix._kernel.quick import solve_moments, solve_quickly
 from hatrix._kernel.ragged import RaggedRows
 from hatrix._kernel.rows import Block, DenseRows, Rows, TallRows, read_block, row_failures
-from hatrix._kernel.solution import DESIGN_FIELDS, FAILED, Solution, Status, fail, flag
+from hatrix._kernel.solution import DESIGN_FIELDS, FAILED, Absorbed, Solution, Status, fail, flag
 from hatrix._kernel.subspace import (
     added_bases,
     decorrelate,
@@ -56,6 +56,7 @@ __all__ = [
     "FAILED",
     "MAGNIFIED",
     "TOLERANCE",
+    "Absorbed",
     "Basis",
     "Block",
     "DenseRows",

@@ -37,13 +37,22 @@ class Status(enum.IntFlag):
     BOUNDARY = 512
     """An error parameter is at the edge of its range, such as a variance of 0. The fit is valid."""
     NOT_CONVERGED = 1024
-    """No maximum was found for the error parameters. Every result is NaN."""
+    """The error parameters or the absorbed effects did not converge. Every result is NaN."""
     NOT_IDENTIFIED = 2048
     """The data cannot tell some values of the error parameters apart. Every result is NaN."""
 
 
 FAILED = int(Status.NON_FINITE | Status.INVALID_WEIGHTS | Status.NO_ROWS | Status.ACCURACY_LOST)
 FAILED |= int(Status.NOT_CONVERGED | Status.NOT_IDENTIFIED)
+
+
+class Absorbed(NamedTuple):
+    """Fixed effects that were taken out of X and y before the kernel read them."""
+
+    rank: Array
+    """`(...)`: that of their dummies."""
+    tss: Array
+    """`(...)`: the sum of squares of the original y about its mean, over `scale`²."""
 
 
 class Solution(NamedTuple):
@@ -80,15 +89,23 @@ class Solution(NamedTuple):
     """`(...)`: the sum of the logarithms of their weights."""
     status: Array
     """`(...)`: `Status` flags."""
+    absorbed: Absorbed | None = None
 
     @property
     def failed(self) -> Array:
         return (self.status & FAILED) != 0
 
     @property
-    def rank(self) -> Array:
-        """0 for a failed model."""
+    def live(self) -> Array:
+        """The columns that are not aliased, and 0 for a failed model."""
         return xp.where(self.failed, 0, total((~self.aliased).astype(np.int32), -1))
+
+    @property
+    def rank(self) -> Array:
+        """With that of any absorbed effects, and 0 for a failed model."""
+        if self.absorbed is None:
+            return self.live
+        return xp.where(self.failed, 0, xp.minimum(self.live + self.absorbed.rank, self.nobs))
 
     @property
     def df_resid(self) -> Array:
@@ -130,7 +147,7 @@ def finish(solution: Solution) -> Solution:
         | flag((rss == 0) & (solution.mss == 0), Status.CONSTANT_RESPONSE)
     )
     complete = solution._replace(rss=rss, status=described)
-    moved = (leaf.transpose(-1, *range(leaf.ndim - 1)) for leaf in complete)
+    moved = (leaf.transpose(-1, *range(leaf.ndim - 1)) for leaf in complete[:-1])
     return fail(Solution(*moved), solution.status)
 
 
@@ -149,7 +166,7 @@ def fail(solution: Solution, failures: Array) -> Solution:
     blanks = blanks | {"coef": np.nan, "scale": 1, "nobs": solution.nobs, "status": failures}
     if not ops.FUSES and good.all():  # compiled, this costs nothing
         return solution
-    return Solution._make(map(unless_failed, solution, blanks.values()))
+    return Solution._make([*map(unless_failed, solution[:-1], blanks.values()), solution.absorbed])
 
 
 def scale_null_vectors(vectors: Array, terms: Array, units: Array | float = 1) -> Array:

@@ -1,5 +1,6 @@
 """A `Problem`, and the ways in which its rows reach the kernel."""
 
+from hatrix._layouts.absorbed import can_expand, expanded, read_absorbed, solve_absorbed
 from hatrix._layouts.batches import by_size, by_window
 from hatrix._layouts.dense import design_of, solve
 from hatrix._layouts.factors import (
@@ -37,19 +38,23 @@ __all__ = [
     "by_level",
     "by_size",
     "by_window",
+    "can_expand",
     "crossed",
     "design",
     "design_of",
     "each_of",
     "encode",
+    "expanded",
     "is_several",
     "per_row",
+    "read_absorbed",
     "read_design",
     "read_factor",
     "read_groups",
     "read_problem",
     "response",
     "solve",
+    "solve_absorbed",
     "solve_groups",
     "solve_rolling",
     "with_ones",

@@ -1,0 +1,91 @@
+"""What each robust covariance must know of absorbed effects to be that of the dummy regression."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from hatrix._execution import ABSENT, Array, Operand, ops, prepare, xp
+from hatrix._inference.numerics import positive
+from hatrix._inference.robust import Robust
+from hatrix._inference.rows import leverages, prepare_on_rows
+from hatrix._kernel import Block, Solution, orthonormal_basis
+from hatrix._layouts import Factor, Levels, Problem, can_expand, design_of, expanded
+
+
+def for_covariance(
+    robust: Robust,
+    chosen: bool,
+    solved: Operand,
+    problem: Problem,
+    factors: Sequence[Factor],
+    clusters: Sequence[Factor],
+) -> tuple[Robust, Operand]:
+    """The kind of covariance, and the `absorbed` of `estimate_with`.
+
+    Unless CR2 was `chosen` by name, it gives way to `"cluster"` where it is out of reach.
+    """
+    rows = Problem(problem.X, weights=problem.weights)
+    if robust.kind == "CR2":
+        if any(factor.fixed is None for factor in (*factors, *clusters)):
+            raise ValueError(
+                "With absorb, CR2 needs labels (n,) that are not traced. Close over them, or pass "
+                'cov="cluster".'
+            )
+        # A factor within the clusters changes nothing. Others tie the clusters' residuals together.
+        inside = [_is_nested(factor, clusters[0]) for factor in factors]
+        nested, across = ([f for f, i in zip(factors, inside) if i == k] for k in (True, False))  # noqa: B905
+        if can_expand(across):
+            return robust, expanded(rows, across, nested) if across else ABSENT
+        if chosen:
+            raise ValueError(
+                f"CR2 needs a column for each of the {sum(f.count for f in across):,} absorbed "
+                'levels that cut across the clusters, which are too many. Pass cov="cluster".'
+            )
+        robust = robust._replace(kind="cluster")
+    if robust.kind == "cluster":
+        both = [*factors, *clusters[:2]]
+        counts = tuple(factor.count for factor in factors)
+        return robust, prepare(_counted, problem.weights, *(f.codes for f in both), counts=counts)
+    if robust.kind in ("HC2", "HC3"):
+        first, *rest = factors
+        if not can_expand(rest):
+            raise ValueError(
+                f"{robust.kind} needs a column for each absorbed level past the largest factor's, "
+                'and those are too many or traced. Pass cov="HC1", or cluster the errors.'
+            )
+        others = expanded(rows, rest, [first]) if rest else ABSENT
+        operands = first.codes, others
+        return robust, prepare_on_rows(
+            _leverage, design_of(solved), rows, *operands, count=first.count
+        )
+    return robust, ABSENT
+
+
+def _is_nested(factor: Factor, clusters: Factor) -> bool:
+    owners = np.zeros(factor.count, np.int32)
+    owners[factor.fixed] = clusters.fixed
+    return bool(np.all(owners[factor.fixed] == clusters.fixed))
+
+
+def _counted(weights: Any, *codes: Array, counts: tuple[int, ...]) -> Array:
+    """The absorbed parameters, as fixest counts them.
+
+    That is one for the constant, and all but one level of each factor not within clusters.
+    """
+    used, counted = xp.ones(codes[0].shape, bool) if weights is None else weights > 0, 1
+    for own, count in zip(codes, counts, strict=False):
+        levels, nested = Levels(own, count), xp.zeros(1, bool)
+        for clusters in codes[len(counts) :]:
+            owners = ops.level_maxima(xp.where(used, clusters + 1, 0), own, count)
+            nested = nested | xp.all(~used | (levels.at_rows(owners) == clusters + 1), -1)
+        counted = counted + xp.where(nested, 0, xp.sum(owners > 0, -1) - 1)
+    return xp.asarray(counted)
+
+
+def _leverage(_: Solution, block: Block, codes: Array, others: Any, *, count: int) -> Array:
+    levels, weights = Levels(codes, count), block.row_weights
+    found = weights / positive(levels.at_rows(levels.sums(weights)))
+    if others is None:
+        return found
+    return found + leverages(block, orthonormal_basis(block._replace(X=others[0]), others[1]))[0]

@@ -1,0 +1,157 @@
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+import reference
+
+import hatrix as hx
+from hatrix._layouts import effects
+
+N = 90
+
+
+def panel(seed=0):
+    """Two sets of firms with no year in common, a firm of one row, and a factor nested in both."""
+    rng = np.random.default_rng(seed)
+    firm = np.r_[rng.integers(0, 12, N - 1), 12]
+    year = rng.integers(0, 3, N) + 3 * (firm >= 6)
+    X = rng.normal(size=(N, 2)) + firm[:, None] / 4
+    Y = X @ [1, -0.5] + np.sin(firm) + year + rng.normal(size=(2, N))
+    return X, Y, firm, year, rng
+
+
+def with_dummies(X, factors):
+    return np.hstack([*(pd.get_dummies(f, dtype=float) for f in factors), X])
+
+
+def same(fit, full, extra=(), rtol=1e-8):
+    p = fit.num_columns
+    for name in ("coef", "stderr", "df", "pvalue", "aliased"):
+        np.testing.assert_allclose(getattr(fit, name), getattr(full, name)[..., -p:], rtol, 1e-13)
+    for name in ("nobs", "rank", "df_resid", "rss", "r2", "adj_r2", "aic", *extra):
+        np.testing.assert_allclose(getattr(fit, name), getattr(full, name), rtol)
+
+
+@pytest.mark.parametrize("cov", [None, "HC1", "HC3", "HAC", "CR2"])
+@pytest.mark.parametrize("which", ["firm", "firm year", "year cohort firm", "firm pair"])
+def test_the_dummy_regression(which, cov):
+    X, Y, firm, year, rng = panel()
+    named = {"firm": firm, "year": year, "cohort": firm - year, "pair": np.arange(N) // 2}
+    factors = [named[name] for name in which.split()]
+    options = {"cov": cov} | {"HAC": {"lags": 2}, "CR2": {"clusters": firm // 2}}.get(cov, {})
+    gaps = np.where((firm == 3) | (rng.uniform(size=N) < 0.1), [[0], [np.nan]], 0)
+    rows = {"weights": rng.uniform(0.2, 3, N) * (firm != 7), "offset": X[:, 0] ** 2}
+    for y, more in ((Y, {}), (Y + gaps, rows | {"nan_policy": "omit"})):
+        fit = hx.ols(X, y, absorb=factors, **options, **more)
+        full = hx.ols(with_dummies(X, factors), y, **options, **more)
+        same(fit, full)
+        joint = full.f_test(np.eye(full.num_columns)[-2:])
+        np.testing.assert_allclose(fit.f_pvalue, joint.pvalue, 1e-7)
+        assert not fit.status.any()
+
+
+def test_cr2_with_no_factor_within_the_clusters():
+    X, Y, firm, year, _ = panel()
+    options = {"clusters": np.arange(N) % 11}
+    same(
+        hx.ols(X, Y, absorb=[firm, year], **options),
+        hx.ols(with_dummies(X, [firm, year]), Y, **options),
+    )
+
+
+def test_grunfeld():
+    case = reference._json("errors", "grunfeld_fixed_effects.json")
+    d = reference._csv(reference.ROOT / "errors" / case["data"])
+    arguments = {"X": d[["value", "capital"]], "y": d.inv, "absorb": d[["year", "firm"]]}
+    fit = hx.ols(**arguments, clusters=d.firm)
+    found = [*fit.stderr, *fit.df, fit.f_pvalue]
+    np.testing.assert_allclose(
+        found, [*case["cr2"]["se"], *case["cr2"]["df"], case["cr2"]["joint"]["p"]]
+    )
+    # R counted 31 parameters. Without the nine of the firms, which are the clusters, 22 are left.
+    counted = np.array(case["cr1"]["se"]) * np.sqrt((200 - 31) / (200 - 22))
+    np.testing.assert_allclose(hx.ols(**arguments, cov="cluster", clusters=d.firm).stderr, counted)
+
+
+@pytest.mark.parametrize("unit", [1, 1e-120, 1e120])
+def test_what_the_effects_explain_is_aliased(unit):
+    X, Y, firm, year, _ = panel()
+    level = 1e6 * np.cos(firm) + year / 3
+    wide = np.column_stack([np.ones(N), X[:, 0], level, 0.3 * X[:, 0] + level, X[:, 1] + 1e9])
+    fit = hx.ols(wide * unit, Y[0], absorb=[firm, year])
+    plain = hx.ols(X, Y[0], absorb=[firm, year])
+    assert fit.aliased.tolist() == [True, False, True, True, False]
+    assert fit.estimable.tolist() == [False] * 4 + [True]
+    assert fit.df_resid == plain.df_resid
+    np.testing.assert_allclose(fit.tvalue[[1, 4]], plain.tvalue, 1e-6)
+
+
+def test_float32_data_are_judged_by_their_own_rounding():
+    X, Y, firm, year, _ = panel()
+    wide = np.column_stack([X, X[:, 0] + 30 * np.cos(firm) + year / 3]).astype(np.float32)
+    fit = hx.ols(wide, Y.astype(np.float32), absorb=[firm, year])
+    assert fit.coef.dtype == np.float32
+    assert fit.aliased[0].tolist() == [False, False, True]
+
+
+def test_flags_belong_to_their_own_response():
+    X, Y, firm, year, _ = panel()
+    level, status = 1e5 * np.cos(firm) + year / 7, hx.Status
+    bad = np.where(np.arange(N) == 4, np.inf, Y[0])
+    fit = hx.ols(X, [Y[0], bad, X[:, 0] + level, level, 0 * level + 0.1], absorb=[firm, year])
+    perfect = status.PERFECT_FIT
+    assert fit.status.tolist() == [
+        0,
+        status.NON_FINITE,
+        perfect,
+        perfect,
+        perfect | status.CONSTANT_RESPONSE,
+    ]
+    np.testing.assert_allclose(fit.r2[1:], [np.nan, 1, 1, np.nan])
+    same(fit[0], hx.ols(with_dummies(X, [firm, year]), Y[0]))
+    assert hx.ols(X, Y[0], absorb=np.arange(N)).status & status.SATURATED
+
+
+def test_a_chain_of_levels_converges_or_is_flagged(monkeypatch):
+    rng, row = np.random.default_rng(0), np.arange(600)
+    factors = [rng.permutation(101)[(row + shift) // 6] for shift in (0, 3)]
+    X, y = rng.normal(size=(600, 1)), rng.normal(size=600)
+    same(hx.ols(X, y, absorb=factors), hx.ols(with_dummies(X, factors), y))
+    monkeypatch.setenv("HATRIX_ENGINE", "numpy")
+    monkeypatch.setattr(effects, "MOST_STEPS", 5)
+    fit = hx.ols(X, y, absorb=factors)
+    assert fit.status == hx.Status.NOT_CONVERGED
+    assert np.isnan([*fit.coef, *fit.stderr, fit.r2]).all()
+
+
+def test_gradients_under_jit_with_traced_labels():
+    X, Y, firm, year, rng = panel()
+    at = X, Y[0], rng.uniform(0.5, 2, N)
+
+    def loss(X, y, w, factors):
+        fit = hx.ols(X, y, weights=w, absorb=factors)
+        return fit.tvalue[0] + fit.r2
+
+    value, slopes = jax.jit(jax.value_and_grad(loss, (0, 1, 2)))(*at, [firm, year])
+    np.testing.assert_allclose(value, loss(*at, [firm, year]))
+    steps = [rng.normal(size=a.shape) for a in at]
+    ahead, behind = (
+        loss(*(a + h * s for a, s in zip(at, steps, strict=True)), [firm, year])
+        for h in (1e-6, -1e-6)
+    )
+    np.testing.assert_allclose(sum(map(np.vdot, slopes, steps)), (ahead - behind) / 2e-6, 1e-6)
+
+
+def test_what_is_out_of_reach_is_refused_with_the_remedy():
+    rng, row = np.random.default_rng(0), np.arange(8000)
+    X, y, factors = rng.normal(size=(8000, 1)), rng.normal(size=8000), [row // 8, row % 1000]
+    fit = hx.ols(X, y, absorb=factors, clusters=row // 8)
+    assert fit.cov_type == "cluster"
+    with pytest.raises(ValueError, match='Pass cov="cluster"'):
+        hx.ols(X, y, absorb=factors, cov="CR2", clusters=row // 8)
+    with pytest.raises(ValueError, match='Pass cov="HC1"'):
+        hx.ols(X, y, absorb=factors, cov="HC3")
+    with pytest.raises(ValueError, match="needs the absorbed effects"):
+        fit.predict(X)
+    with pytest.raises(ValueError, match="as a list"):
+        hx.ols(X, y, absorb=np.column_stack(factors))
