@@ -62,12 +62,16 @@ class RollingModel:
         nbytes = 8 * sample.y.size * (len(design.names) + 2) ** 2
         require_memory(nbytes, f"The fits of {sample.y.size:,} windows", "Fit fewer at a time.")
         self._fits: list[Fit] = []
-        self._places, done = np.empty(sample.size, np.intp), 0
-        for index, inside in _series(sample, rows.placed, size):
-            arguments = sample.arguments(rows.X, index)
+        self._places, done = np.zeros(sample.size, np.intp), 0
+        for batch in _batches(sample, rows.placed, size, min_rows is None):
+            arguments = sample.arguments(rows.X, batch.rows)
+            if batch.present is not None:
+                weights = True if arguments["weights"] is None else arguments["weights"]
+                arguments["weights"] = np.where(batch.present, weights, False)
             self._fits.append(ols_rolling(window=size, min_rows=min_rows, **arguments))
-            self._places[index[inside]] = done + np.flatnonzero(inside)
-            done += index.size
+            places = np.flatnonzero(batch.ends)
+            self._places[batch.rows.take(places)] = places + done
+            done += batch.rows.size
 
     @property
     def names(self) -> list[str]:
@@ -92,7 +96,7 @@ class RollingModel:
             ends = fit.conf_int(level) if {"lower", "upper"} & set(extras) else ()
             known = dict(zip(("lower", "upper"), ends, strict=False))
             values = [fit.coef, *(known[e] if e in known else getattr(fit, e) for e in extras)]
-            deficient = np.nonzero(fit.status & Status.RANK_DEFICIENT)
+            deficient = np.nonzero(fit.status & int(Status.RANK_DEFICIENT))
             if deficient[0].size:
                 values = list(map(np.array, values))
                 shown = fit[deficient].estimable
@@ -124,7 +128,7 @@ class RollingModel:
                 np.broadcast_to(a, fit.shape + core).reshape(*fit.shape[:axis], -1, *core)
                 for a, fit in zip(parts, self._fits, strict=True)
             ]
-            return (np.concatenate(flat, axis) if flat[1:] else flat[0]).take(self._places, axis)
+            return np.concatenate(flat, axis).take(self._places, axis)
 
         return jax.tree.map(join, *map(read, self._fits))
 
@@ -148,25 +152,42 @@ class RollingModel:
         )
 
 
-def _series(sample: Sample, placed: np.ndarray, window: int | None) -> list[tuple[Any, Any]]:
-    """Batches of series of like length: their rows `(series, m)`, and which of those are their own.
+class _Batch(NamedTuple):
+    """Rows of the frame, laid out as `(series, m)`."""
 
-    A short series repeats its last row, which no window of its own reaches. The rows that are in
-    no series, and so in no use, form one more.
+    rows: np.ndarray
+    ends: np.ndarray
+    """Where the window that ends there is that row's own."""
+    present: np.ndarray | None = None
+    """Where the row is no filler, if there are any."""
+
+
+def _batches(sample: Sample, placed: np.ndarray, window: int | None, whole: bool) -> list[_Batch]:
+    """The first batch is one filler, whose empty fit serves every row that has no window.
+
+    If only `whole` windows count, the groups are joined end to end, and the windows that reach
+    across two are not read. Otherwise long groups are joined with a window of fillers between them,
+    and the others are batched by length. So no layout has more than twice the rows.
     """
     size = sample.groups.size if sample.groups else 1
     codes = np.where(placed, sample.groups.codes if sample.groups else 0, size)
     order = np.argsort(codes, kind="stable") if sample.order is None else sample.order
-    lengths = np.bincount(codes)
+    lengths = np.bincount(codes, minlength=size)[:size]
     starts = np.cumsum(lengths) - lengths
-    # Within a batch, lengths differ by less than a fifth. Up to a window's length, each batch is a
-    # shape of its own for the compiler, so there they may differ by half.
-    steps = np.where(lengths > (window or np.inf), 4, 1)
-    kinds = np.where(lengths > 0, np.ceil(steps * np.log2(np.maximum(lengths, 1))) / steps, -1)
-    batches = []
-    for kind in np.unique(kinds[kinds >= 0]):
-        own = lengths[kinds == kind, None]
-        position = np.arange(own.max())
-        index = order[starts[kinds == kind, None] + np.minimum(position, own - 1)]
-        batches.append((index, position < own))
+    batches = [_Batch(np.zeros((1, 1), int), *np.zeros((2, 1, 1), bool))]
+    joined = lengths >= (window or np.inf)
+    if window and joined.any():
+        gap = 0 if whole else window - 1
+        spans = lengths[joined] + gap
+        position = np.arange(spans.sum()) - np.repeat(np.cumsum(spans) - spans + gap, spans)
+        rows = order.take(np.repeat(starts[joined], spans) + position, mode="clip")[None]
+        ends = position[None] >= window - 1 - gap
+        batches.append(_Batch(rows, ends, None if whole else ends))
+    short = (lengths > 0) & ~joined & (window is None or not whole)
+    kinds = np.frexp(lengths)[1]
+    for kind in np.unique(kinds[short]):
+        chosen = short & (kinds == kind)
+        position, own = np.arange(lengths[chosen].max()), lengths[chosen, None]
+        inside = position < own
+        batches.append(_Batch(order[starts[chosen, None] + position * inside], inside, inside))
     return batches
