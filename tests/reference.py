@@ -100,3 +100,9 @@ def digits(actual, exact):
     exact = numbers(exact)
     error = np.abs(np.asarray(actual) - exact) / np.where(exact == 0, 1, np.abs(exact))
     return -np.log10(max(error.max(), 1e-15))
+
+
+def errors_case(name):
+    """R's answers for a model with correlated errors, and its data, with factors as text."""
+    case = _json("errors", f"{name}.json")
+    return case, _csv(ROOT / "errors" / case["data"]).astype(dict.fromkeys(case["factors"], str))

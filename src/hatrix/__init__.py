@@ -2,10 +2,12 @@
 
 from hatrix import plot
 from hatrix._distributions.draws import normal
+from hatrix._errors import AR1, CustomErrors, Kinship, RandomEffects, UnequalVariances
 from hatrix._fitting.fit import Fit
 from hatrix._fitting.gls import gls
 from hatrix._fitting.groups import ols_groups
 from hatrix._fitting.likelihood import information, loglik, score
+from hatrix._fitting.mixed import MixedFit
 from hatrix._fitting.mle import MLE, mle
 from hatrix._fitting.ols import add_intercept, ols
 from hatrix._fitting.projection import Projection, projection
@@ -38,6 +40,7 @@ from hatrix._simulation.study import simulate
 from hatrix._simulation.truth import GaussianDesign
 
 __all__ = [
+    "AR1",
     "MLE",
     "Anova",
     "Bootstrap",
@@ -45,22 +48,27 @@ __all__ = [
     "ChiSquareTest",
     "Comparison",
     "Contrast",
+    "CustomErrors",
     "FTest",
     "Fit",
     "GaussianDesign",
     "Influence",
+    "Kinship",
     "Manova",
     "Measure",
+    "MixedFit",
     "Model",
     "Moderated",
     "PartialFit",
     "Performance",
     "PermutationTest",
     "Projection",
+    "RandomEffects",
     "RollingModel",
     "Scan",
     "ScanHits",
     "Status",
+    "UnequalVariances",
     "add_intercept",
     "adjust_pvalues",
     "anova",

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hatrix._execution import Array, ops, xp
-from hatrix._kernel import Block, Solution, column_products, fitted_rows
+from hatrix._execution import Array, Tree, ops, xp
+from hatrix._kernel import Block, Solution, column_products, fitted_rows, total, trailing
 
 
 class Columns(NamedTuple):
@@ -53,17 +53,17 @@ def bordered(top: Array, side: Array, corner: Array) -> Array:
     return join([join([top, side[..., None]], -1), bottom], -2)
 
 
-def root_weights(block: Block) -> Array:
+def root_of(weights: Array) -> Array:
     """`(b, n)`: √w, and 0 for a row that is not in use."""
-    weights = block.row_weights
-    return xp.where(weights > 0, xp.sqrt(xp.where(weights > 0, weights, 1)), 0)
+    used = (weights > 0) & xp.isfinite(weights)
+    return xp.where(used, xp.sqrt(xp.where(used, weights, 1.0)), 0)
 
 
 def read_columns(solution: Solution, block: Block) -> tuple[Columns, Array]:
     """√W times the plain fit's basis and residuals, each of length 1 or 0. Also QᵀW1 `(b, p)`."""
     Q, e = fitted_rows(block, solution)
     columns = Columns(Q, e[..., None])
-    scaled = columns if block.weights is None else columns.times(root_weights(block))
+    scaled = columns if block.weights is None else columns.times(root_of(block.weights))
     return scaled, column_products(Q, block.row_weights)
 
 
@@ -71,3 +71,42 @@ def empty_columns(solution: Solution) -> Array:
     """`(b, m)`: those that are 0: aliased ones, a perfect fit's residuals, all of a failure."""
     empty = join([solution.aliased, (solution.rss == 0)[:, None]], -1)
     return empty | solution.failed[:, None]
+
+
+class Pool(Tree):
+    """Rows whose cross-products are wanted under many weights.
+
+    If the rows fall into a few classes that always share a weight, each class is summed once, and
+    the cost of a new set of weights no longer depends on n.
+    """
+
+    rows: Columns | None
+    sums: Array | None
+
+    def gram(self, weights: Array) -> Array:
+        """`(b, m, m)`, for `weights` on the classes if there are any, and otherwise on the rows."""
+        if self.rows is not None:
+            return self.rows.gram(weights)
+        return total(weights[..., None, None] * self.sums, 1)
+
+
+def pool(columns: Columns, classes: Array | None = None, count: int = 0) -> Pool:
+    """The rows, summed by their `classes (b, n)`, which are codes below `count`."""
+    if classes is None:
+        return Pool(columns, None)
+    Q, e = columns.basis, columns.residual[..., 0]
+    if count > 4:
+        top = ops.level_sums(Q[..., None] * Q[..., None, :], classes, count)
+        side, corner = (ops.level_sums(a, classes, count) for a in (Q * e[..., None], e * e))
+        return Pool(None, bordered(top, side, corner))
+    member = 1.0 * (classes[..., None] == xp.arange(count))
+    split = member[..., None] * Q[:, :, None]
+    top, side = ops.einsum("bnci,bnj->bcij", split, Q), ops.einsum("bnci,bn->bci", split, e)
+    return Pool(None, bordered(top, side, ops.einsum("bnc,bn->bc", member, e * e)))
+
+
+def pick(values: Array, index: Array) -> Array:
+    """`(b, k, ...)`: each model's `values (b, n, ...)` at its `index (b, k)`."""
+    if len(index) == 1:
+        return values[:, index[0]]
+    return xp.take_along_axis(values, trailing(index, values.ndim), 1)

@@ -1,8 +1,11 @@
 """Cholesky factors of any size from matrix products, since batched LAPACK calls can hang."""
 
-from hatrix._execution import Array, ops, xp
-from hatrix._kernel import whitener
+import jax
 
+from hatrix._execution import Array, ops, xp
+from hatrix._kernel import EPSILON, whitener
+
+TINY = 3  # up to here, the steps are written out
 SMALL = 24  # up to here, eliminating one column at a time is the faster
 BLOCKS = 8
 
@@ -16,10 +19,47 @@ def product(left: Array, right: Array) -> Array:
 
 
 def inverse_factor(matrix: Array) -> tuple[Array, Array]:
-    """L⁻¹ and the squared diagonal of L, for `matrix (b, n, n)` = LLᵀ, as `whitener` gives them.
+    """L⁻¹ and the squared diagonal of L, for `matrix (..., n, n)` = LLᵀ.
 
-    With W the rows of L⁻¹ found so far and U = W·(the next columns), the next rows are
-    D(I − UᵀW), where D whitens the diagonal block less UᵀU.
+    Where a pivot is negative or lost in rounding it is given as 0, and L⁻¹ has no meaning.
+    """
+    if matrix.shape[-1] <= TINY:
+        return _written_out(matrix)
+    flat = matrix.reshape(-1, *matrix.shape[-2:])
+    inverse, pivots = (_differentiable if ops.FUSES else _by_blocks)(flat)
+    return inverse.reshape(matrix.shape), pivots.reshape(matrix.shape[:-1])
+
+
+def _written_out(matrix: Array) -> tuple[Array, Array]:
+    n, rows, pivots = matrix.shape[-1], [], []  # type: ignore[var-annotated]
+    for j in range(n):
+        along = [sum(row[..., i] * matrix[..., i, j] for i in range(j)) for row in rows]
+        pivot = matrix[..., j, j] - sum(a * a for a in along)
+        kept = pivot > 64 * EPSILON * xp.abs(matrix[..., j, j])
+        left = xp.eye(n)[j] - sum(a[..., None] * row for a, row in zip(along, rows, strict=True))
+        rows.append(left * xp.where(kept, 1 / xp.sqrt(xp.where(kept, pivot, 1)), 0)[..., None])
+        pivots.append(xp.where(kept, pivot, 0))
+    return xp.stack(rows, -2), xp.stack(pivots, -1)
+
+
+@jax.custom_jvp
+def _differentiable(matrix: Array) -> tuple[Array, Array]:
+    return _by_blocks(matrix)
+
+
+@_differentiable.defjvp
+def _(primals: tuple[Array], tangents: tuple[Array]) -> tuple[tuple, tuple]:
+    """From W·matrix·Wᵀ = I with W triangular, so that no loop is differentiated."""
+    W, pivots = _differentiable(*primals)
+    change, n = product(product(W, tangents[0]), W.mT), W.shape[-1]
+    lower = change * (xp.tri(n) - xp.eye(n) / 2)
+    return (W, pivots), (-product(lower, W), pivots * xp.sum(change * xp.eye(n), -1))
+
+
+def _by_blocks(matrix: Array) -> tuple[Array, Array]:
+    """With W the rows of L⁻¹ so far and U = W·(the next columns), the next rows are D(I − UᵀW).
+
+    D whitens the diagonal block less UᵀU.
     """
     n = matrix.shape[-1]
     if n <= SMALL:
@@ -34,7 +74,7 @@ def inverse_factor(matrix: Array) -> tuple[Array, Array]:
         reach = whole if ops.FUSES else (j + 1) * size  # a compiled loop has one shape
         W, columns = found[:, :reach, :reach], ops.window_at(matrix, j * size, size, 2)
         U = product(W, columns[:, :reach])
-        D, pivots = inverse_factor(ops.window_at(columns, j * size, size, 1) - product(U.mT, U))
+        D, pivots = _by_blocks(ops.window_at(columns, j * size, size, 1) - product(U.mT, U))
         own = xp.arange(reach) == j * size + xp.arange(size)[:, None]
         rows = xp.pad(product(D, own - product(U.mT, W)), ((0, 0), (0, 0), (0, whole - reach)))
         stacked = found.reshape(len(found), blocks, size, whole)

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from hatrix._errors.columns import Columns
 from hatrix._errors.factor import filled, inverse_factor, log_determinant, product
-from hatrix._execution import Array, ops, xp
+from hatrix._execution import Array, ArrayLike, as_arrays, ops, require_memory, xp
 from hatrix._kernel import EPSILON, finite, rank_tolerance, whitener
 
 
@@ -15,6 +15,19 @@ class Whitener(NamedTuple):
     log_det: Array
     valid: Array
     mean_variance: Array
+
+
+def require_room(n: int, copies: int = 6) -> None:
+    require_memory(8 * copies * n * n, f"Factoring a {n:,} × {n:,} matrix", "Use fewer rows.")
+
+
+def read_matrix(matrix: ArrayLike, n: int, name: str, remedy: str = "") -> Array:
+    (V,) = as_arrays(**{name: matrix})
+    if V is None or V.shape[-2:] != (n, n):
+        shape = getattr(V, "shape", V)
+        raise ValueError(f"{name} must have shape (..., {n}, {n}), but got {shape}.{remedy}")
+    require_room(n)
+    return V if V.dtype.kind == "f" else V.astype(float)
 
 
 def is_symmetric(matrix: Array) -> Array:

@@ -226,3 +226,8 @@ def level_maxima(values: Array, codes: Array, count: int) -> Array:
 def level_values(values: Array, codes: Array) -> Array:
     """`(b, m)`: the entries of `values (b, count)` at `codes (b, m)`."""
     return _each_model(lambda v, c: jnp.take(v, c, mode="clip"), values, codes)
+
+
+def running_max(values: Array, axis: int) -> Array:
+    """The largest value so far, along an axis."""
+    return lax.cummax(values, axis)

@@ -280,3 +280,6 @@ def level_values(values: np.ndarray, codes: np.ndarray) -> np.ndarray:
     if len(codes) == 1:
         return values.take(codes[0], 1, mode="clip")
     return np.take_along_axis(values, codes, 1)
+
+
+running_max = np.maximum.accumulate

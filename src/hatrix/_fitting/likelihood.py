@@ -7,9 +7,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from hatrix._errors import Structures
 from hatrix._execution import (
     Array,
     ArrayLike,
+    Operand,
     as_arrays,
     broadcast_batches,
     data,
@@ -19,6 +21,7 @@ from hatrix._execution import (
     precision_of,
     xp,
 )
+from hatrix._fitting.correlated import Parameters, correlated
 from hatrix._inference.numerics import only, positive
 from hatrix._kernel import finite, read_block, row_failures, trailing
 from hatrix._layouts import NanPolicy, Problem, read_problem
@@ -34,12 +37,18 @@ def loglik(
     offset: ArrayLike | None = None,
     nan_policy: NanPolicy = "propagate",
     axis: int = -1,
+    covariance: ArrayLike | Structures | None = None,
+    parameters: Parameters | None = None,
 ) -> Array:
     """`(...)`: ℓ = −(n/2)·log(2πσ²) + ½·Σ log wᵢ − ‖y − Xβ‖²/(2σ²), and NaN unless σ² > 0.
 
-    The shapes are `coef (..., p)` and `sigma2 (...)`. The other arguments are those of `ols`.
+    The shapes are `coef (..., p)` and `sigma2 (...)`. The other arguments are those of `gls`. A
+    structure's `parameters` are named and shaped as in `fit.error_parameters`.
     """
     problem = read_problem(X, y, weights, offset, nan_policy, axis)
+    if covariance is not None or parameters is not None:
+        errors = covariance, parameters, nan_policy, X
+        return correlated(*_point(coef, sigma2, problem), *errors, slopes=False)
     return _at(gaussian_loglik, coef, sigma2, problem)
 
 
@@ -53,9 +62,18 @@ def score(
     offset: ArrayLike | None = None,
     nan_policy: NanPolicy = "propagate",
     axis: int = -1,
-) -> tuple[Array, Array]:
-    """`(d_coef (..., p), d_sigma2 (...))`: the gradient of `loglik`."""
-    return _at(_score, coef, sigma2, read_problem(X, y, weights, offset, nan_policy, axis))
+    covariance: ArrayLike | Structures | None = None,
+    parameters: Parameters | None = None,
+) -> tuple[Any, ...]:
+    """`(d_coef (..., p), d_sigma2 (...))`: the gradient of `loglik`.
+
+    With a structure, a third entry has the gradient in its `parameters`, by name.
+    """
+    problem = read_problem(X, y, weights, offset, nan_policy, axis)
+    if covariance is not None or parameters is not None:
+        errors = covariance, parameters, nan_policy, X
+        return correlated(*_point(coef, sigma2, problem), *errors, slopes=True)
+    return _at(_score, coef, sigma2, problem)
 
 
 def information(
@@ -115,11 +133,17 @@ def _guarded(coef: Array, sigma2: Array, *rows: Any, function: Callable, omit: b
 
 
 def _at(function: Callable, coef: ArrayLike, sigma2: ArrayLike, problem: Problem) -> Any:
+    point, problem = _point(coef, sigma2, problem)
+    return execute(_guarded, *point, *problem.rows, function=function, omit=problem.omit)
+
+
+def _point(
+    coef: ArrayLike, sigma2: ArrayLike, problem: Problem
+) -> tuple[tuple[Operand, Operand], Problem]:
     (beta, variance), p = as_arrays(coef=coef, sigma2=sigma2), problem.shape[1]
     if np.shape(beta)[-1:] != (p,) or variance is None:
         raise ValueError(f"coef must have shape (..., {p}) to match X, but got {np.shape(beta)}.")
     dtype = precision_of(beta, variance, problem.X.value, problem.y.value)
     point = data(beta, 1, dtype), data(variance, 0, dtype)
     broadcast_batches(coef=point[0].batch, sigma2=point[1].batch, rows=problem.batch)
-    rows = problem.in_precision(dtype).rows
-    return execute(_guarded, *point, *rows, function=function, omit=problem.omit)
+    return point, problem.in_precision(dtype)

@@ -1,7 +1,13 @@
 """The covariance of the effects after generalized least squares."""
 
-from hatrix._errors import compose, empty_columns, known_factor, read_columns, whiten_known
-from hatrix._errors.known import Whitener
+from hatrix._errors import (
+    Whitener,
+    compose,
+    empty_columns,
+    known_factor,
+    read_columns,
+    whiten_known,
+)
 from hatrix._execution import Array, xp
 from hatrix._inference.estimate import Covariance, Estimate
 from hatrix._kernel import Block, Solution, Status, flag
