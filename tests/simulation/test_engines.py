@@ -107,6 +107,18 @@ def test_groups_may_be_fixed_or_drawn(shuffled):
     close(means, np.stack([(y * (groups == g)).sum(1) / 4 for g in range(3)], 1))
 
 
+@pytest.mark.parametrize("x64", [False, True])
+def test_a_rehearsal_gives_the_types_that_a_trace_does(x64):
+    with jax.enable_x64(x64):
+        steps = program.Program(lambda key: interval(key, cov="HC3"), ()).code.trace.eqns
+        calls = [
+            (step, [a.aval for a in s.invars]) for s in steps if (step := primitive.step_of(s))
+        ]
+        assert calls
+        for step, types in calls:
+            assert step.rehearsal(*types).types == list(step.traced(*types).out_avals)
+
+
 def test_what_numpy_cannot_run_is_compiled(compiled):
     def keyed(key):
         return jax.random.bernoulli(key, tail(key))
