@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
+import reference
 from reference import agree, numbers, r_case, r_frame, r_names
 
 import hatrix as hx
@@ -146,3 +147,17 @@ def test_matrix_of_genes(name):
     case = r_case(name)
     model = hx.lm(case["formula"], r_frame(case["data"]), responses=r_frame(case["expression"]))
     agree(model.coefficients()["estimate"], numbers(case["coef"]).ravel())
+
+
+def test_clusters_alone_give_every_table_the_df_of_club_sandwich():
+    case = reference._json("errors", "grunfeld_clusters.json")
+    data, theirs = reference._csv(reference.ROOT / "errors" / case["data"]), case["cr2"]
+    model = hx.lm(case["formula"], data, clusters=case["cluster"])
+    slopes = model.anova()[:2]
+    agree(model.coefficients().df, theirs["df"])
+    agree(model.contrast(case["joint"]).pvalue, theirs["p"][1:])
+    agree(model.trends(var="value").df, theirs["df"][1:2], 1e-6)
+    agree(slopes.df_den, theirs["df"][1:])
+    for table in (model.f_test(case["joint"]), model.statistics()):
+        agree(table.df_den, [theirs["joint"]["df_resid"]])
+    assert all(part in repr(model) for part in ("CR2, with 10 clusters", " 2.34 ", "2 and 1.39"))

@@ -46,15 +46,25 @@ def test_each_row_has_the_fit_of_its_own_window(panel, window, least, cov):
                 expected.loc[last] = r.params.x, r.bse.x, upper, r.rsquared, r.resid.get(last)
     close(found[["x", "stderr[x]", "upper[x]"]], expected[[0, 1, 2]], rtol=1e-6)
     close(statistics[["r2", "residual"]], expected[[3, 4]].astype(float), rtol=1e-6)
-    close(model.fit.coef[1, :, 1], expected[0], rtol=1e-6)
     assert "within 4 groups" in repr(model)
 
 
 def test_a_window_that_cannot_tell_its_columns_apart_gives_nan():
     data = pl.DataFrame({"x": [1, 1, 1, 2, 4], "y": [3, 5, 4, 6, 7], "t": [0, 1, 2, 3, 4]})[::-1]
     table = hx.lm("y ~ x", data, time="t", window=2).coefficients()
+    named = data.with_columns(t=pl.Series([*"vwxyz"], dtype=pl.Enum([*"zyxwv"])))
+    assert hx.lm("y ~ x", named, time="t", window=2).coefficients()["x"].equals(table["x"])
     assert table.columns == ["t", "Intercept", "x"]
     close(table[:, 1:], [[5, 0.5], [2, 2], *[[np.nan] * 2] * 3])
+
+
+def test_clusters_are_counted_within_each_window(panel):
+    data = panel.dropna().assign(month=lambda rows: rows.day.dt.day // 4)
+    model = hx.lm("y ~ x", data, by="firm", clusters="month", time="day", window=16, min_rows=8)
+    last = data[data.firm == "c"].sort_values("day").tail(16)
+    alone = hx.lm("y ~ x", last, clusters="month").fit
+    close(model.coefficients("df")["df[x]"][last.index[-1]], alone.df[1])
+    close(model.statistics().f_pvalue[last.index[-1]], alone.f_pvalue)
 
 
 def test_newey_west_does_not_depend_on_the_order_of_the_rows(panel):

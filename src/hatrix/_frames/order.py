@@ -5,7 +5,7 @@ import numpy as np
 from hatrix._frames.extras import pd
 from hatrix._frames.formula import Formula
 from hatrix._frames.groups import Groups
-from hatrix._frames.table import Series, Table, as_numbers, examples
+from hatrix._frames.table import Series, Table, as_numbers, as_series, examples, is_quantity
 from hatrix._layouts import encode
 
 
@@ -14,7 +14,7 @@ def order_in_time(table: Table, time: str, groups: Groups | None) -> tuple[np.nd
     if not isinstance(time, str):
         raise TypeError(f"time must name a column, but got {type(time).__name__}.")
     column = table.column(time)
-    ranks = _ranks(column, table.is_text(time), f"The time column {time!r}")
+    ranks = _ranks(column, f"The time column {time!r}")
     keys, lost, steps = ranks.astype(np.int64), ranks < 0, int(ranks.max(initial=0)) + 1
     if groups:
         keys += groups.codes * np.int64(steps)
@@ -32,15 +32,20 @@ def order_in_time(table: Table, time: str, groups: Groups | None) -> tuple[np.nd
     return examples(places, len(keys)), ranks < 0
 
 
-def _ranks(column: Series, text: bool, what: str) -> np.ndarray:
+def _ranks(column: Series, what: str) -> np.ndarray:
     """Integers that rise with time, and −1 where it is missing."""
-    if isinstance(column.dtype, pd.CategoricalDtype) and column.dtype.ordered and not text:
+    if isinstance(column.dtype, pd.CategoricalDtype) and column.dtype.ordered:
         return column.array.codes
     if column.dtype.kind in "iu" and not column.hasnans:
         return encode(column.to_numpy(), "time")[1]
     if column.dtype.kind not in "iumM":  # as floats, those would lose nanoseconds
         if isinstance(column.dtype, pd.CategoricalDtype):
-            column = column.astype(object).infer_objects()
+            column = as_series(column.astype(object))
+        if not is_quantity(column) and column.notna().any():
+            raise TypeError(
+                f"{what} must hold numbers, dates or ordered categories, but holds "
+                f"{column.dropna().iloc[0]!r}. If it is text, convert it."
+            )
         column = as_numbers(column, what)
     return pd.factorize(column, sort=True)[0]
 

@@ -1,10 +1,8 @@
 """What `lm` returns for a `window`: a fit that ends at each row of the frame."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
-import jax
 import numpy as np
 
 from hatrix._execution import choice, count, require_memory
@@ -61,14 +59,15 @@ class RollingModel:
         sample, size = rows.sample, None if window == "expanding" else int(window)
         nbytes = 8 * sample.y.size * (len(design.names) + 2) ** 2
         require_memory(nbytes, f"The fits of {sample.y.size:,} windows", "Fit fewer at a time.")
-        self._fits: list[Fit] = []
+        self._fits: list[tuple[Fit, np.ndarray]] = []
         self._places, done = np.zeros(sample.size, np.intp), 0
         for batch in _batches(sample, rows.placed, size, min_rows is None):
             arguments = sample.arguments(rows.X, batch.rows)
             if batch.present is not None:
                 weights = True if arguments["weights"] is None else arguments["weights"]
                 arguments["weights"] = np.where(batch.present, weights, False)
-            self._fits.append(ols_rolling(window=size, min_rows=min_rows, **arguments))
+            fit = ols_rolling(window=size, min_rows=min_rows, **arguments)
+            self._fits.append((fit, batch.rows))
             places = np.flatnonzero(batch.ends)
             self._places[batch.rows.take(places)] = places + done
             done += batch.rows.size
@@ -77,11 +76,6 @@ class RollingModel:
     def names(self) -> list[str]:
         """The names of the p coefficients."""
         return list(self._design.names)
-
-    @functools.cached_property
-    def fit(self) -> Fit:
-        """The `Fit`, of batch shape `([responses], n)`, for the array functions."""
-        return self._gather(lambda fit: fit)
 
     def coefficients(self, *extras: Extra, level: float = 0.95) -> Frame:
         """A column of estimates for each coefficient, NaN where its window cannot estimate it.
@@ -92,45 +86,47 @@ class RollingModel:
         for extra in extras:
             choice("Each extra", extra, get_args(Extra))
 
-        def read(fit: Fit) -> list[Any]:
+        def read(fit: Fit, _: np.ndarray) -> Columns:
             ends = fit.conf_int(level) if {"lower", "upper"} & set(extras) else ()
             known = dict(zip(("lower", "upper"), ends, strict=False))
-            values = [fit.coef, *(known[e] if e in known else getattr(fit, e) for e in extras)]
+            values = {e: known[e] if e in known else getattr(fit, e) for e in ("coef", *extras)}
             deficient = np.nonzero(fit.status & int(Status.RANK_DEFICIENT))
             if deficient[0].size:
-                values = list(map(np.array, values))
-                shown = fit[deficient].estimable
-                for column in values:
-                    column[deficient] = np.where(shown, column[deficient], np.nan)
+                shown = np.ones(fit.coef.shape, bool)
+                shown[deficient] = fit[deficient].estimable
+                values = {name: np.where(shown, a, np.nan) for name, a in values.items()}
             return values
 
-        columns = {}
-        for kind, values in zip(("", *extras), self._gather(read), strict=True):
-            for j, name in enumerate(self.names):
-                columns[f"{kind}[{name}]" if kind else name] = values[..., j]
+        columns = {
+            name if kind == "coef" else f"{kind}[{name}]": values[..., j]
+            for kind, values in self._gather(read).items()
+            for j, name in enumerate(self.names)
+        }
         return self._frame(columns)
 
     def statistics(self) -> Frame:
         """Each window's `nobs`, `sigma`, `r2`, …, and its last row's `fitted` and `residual`."""
-        sample, fit = self._rows.sample, self.fit
-        mean = fit.predict(self._rows.X[:, None])[..., 0]
-        mean = mean if sample.offset is None else mean + sample.offset
-        values = {"nobs": fit.nobs} | measures(fit) | {"fitted": mean, "residual": sample.y - mean}
-        return self._frame(values | {"status": statuses(np.asarray(fit.status))})
+        sample, X = self._rows.sample, self._rows.X
 
-    def _gather(self, read: Callable[[Fit], Any]) -> Any:
-        """What is read from each batch of series, `([k], series, m, ...)`, as `([k], n, ...)`."""
-        axis = self._rows.sample.y.ndim - 1
+        def read(fit: Fit, rows: np.ndarray) -> Columns:
+            mean = fit.predict(X[rows][..., None, :])[..., 0]
+            return {"nobs": fit.nobs} | measures(fit) | {"fitted": mean}
 
-        def join(*parts: np.ndarray) -> np.ndarray:
-            core = parts[0].shape[axis + 2 :]
-            flat = [
-                np.broadcast_to(a, fit.shape + core).reshape(*fit.shape[:axis], -1, *core)
-                for a, fit in zip(parts, self._fits, strict=True)
-            ]
+        values = self._gather(read)
+        values["fitted"] += 0 if sample.offset is None else sample.offset
+        values |= {"residual": sample.y - values["fitted"], "status": statuses(values["status"])}
+        return self._frame(values)
+
+    def _gather(self, read: Callable[[Fit, np.ndarray], Columns]) -> Columns:
+        """What is read from each batch, `([k], series, m, ...)`, as `([k], n, ...)`."""
+        axis, parts = self._rows.sample.y.ndim - 1, [read(*batch) for batch in self._fits]
+
+        def join(name: str) -> np.ndarray:
+            arrays = (part[name] for part in parts)
+            flat = [a.reshape(*a.shape[:axis], -1, *a.shape[axis + 2 :]) for a in arrays]
             return np.concatenate(flat, axis).take(self._places, axis)
 
-        return jax.tree.map(join, *map(read, self._fits))
+        return {name: join(name) for name in parts[0]}
 
     def _frame(self, values: Columns) -> Frame:
         sample, _, _, labels, responses, writer = self._rows
@@ -140,7 +136,7 @@ class RollingModel:
 
     def __repr__(self) -> str:
         sample = self._rows.sample
-        fitted = np.count_nonzero(self._gather(lambda fit: fit.rank))
+        fitted = np.count_nonzero(self._gather(lambda fit, _: {"rank": fit.rank})["rank"])
         kind = (
             "Expanding windows" if self.window == "expanding" else f"Windows of {self.window} rows"
         )

@@ -115,8 +115,8 @@ def _from_polars(series: Any) -> Any:
     coded = series.cast(nw.Categorical) if series.dtype == nw.String else series
     ids, codes = encode(coded.to_native().to_physical().cast(int).fill_null(-1).to_numpy(), "")
     labels = series[examples(codes, len(ids))].to_list()
-    ordered = [label for label in labels if label is not None] if series.dtype == nw.Enum else None
-    return pd.Categorical(labels, ordered).take(codes)
+    order = [label for label in labels if label is not None] if series.dtype == nw.Enum else None
+    return pd.Categorical(labels, order, ordered=order is not None).take(codes)
 
 
 def examples(codes: np.ndarray, count: int) -> np.ndarray:
