@@ -107,11 +107,36 @@ def permutations(responses=20_000, reps=1000):
         report(work, seconds(ours), {"nilearn permuted_ols": best})
 
 
+def levels(models=4000):
+    """How often the bootstrap rejects a true null, at least and at most over five designs."""
+    print("\n| Cluster sizes | `bootstrap_test` | `conf_int` |\n|---|--:|--:|")
+    rng = np.random.default_rng(0)
+    for sizes in (
+        [8] * 5,
+        [8] * 6,
+        [2, 3, 5, 8, 12, 30],
+        [8] * 8,
+        [2, 2, 3, 3, 4, 5, 6, 8, 12, 30],
+    ):
+        g, rates = np.repeat(np.arange(len(sizes)), sizes), []
+        between = rng.normal(size=(2, models, len(sizes)))[..., g]
+        mixed, errors = between + rng.normal(size=between.shape)
+        # A treatment of whole clusters or a covariate, whose size may raise the errors'.
+        for x, rise in ((g % 2, 0), (g % 2, 1), (mixed, 0), (mixed, 1), (between[0], 0)):
+            X, y = hx.add_intercept(x[..., None]), errors * (1 + rise * np.abs(x))
+            lower, upper = hx.bootstrap(X, y, 199, method="wild", clusters=g).conf_int()
+            rejected = hx.bootstrap_test(X, y, [0, 1], 199, g).pvalue <= 0.05
+            rates.append((rejected.mean(), np.mean((lower[:, 1] > 0) | (upper[:, 1] < 0))))
+        ranges = " | ".join(f"{min(r):.1%} to {max(r):.1%}" for r in zip(*rates, strict=True))
+        print(f"| {', '.join(map(str, sizes))} | {ranges} |")
+
+
 def main():
     heading("Simulation and resampling")
     studies()
     if find_spec("nilearn"):
         permutations()
+    levels()
 
 
 if __name__ == "__main__":

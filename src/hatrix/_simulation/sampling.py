@@ -74,7 +74,8 @@ def sample_fits(
         _fixed if fixed else _random, solve(problem), problem, beta, variance, rows
     )
     index = numbered(numbers, 8 * (2 * p + 4 + p * p * (not fixed)) * math.prod(law.batch))
-    replicates = data(index.reshape(-1, *[1] * law.ndim), 0)
+    # A replicate's number goes in as a 1 × 1 matrix, as its work is that of a model with matrices.
+    replicates = data(index.reshape(-1, *[1] * law.ndim, 1, 1), 2)
     drawn = prepare(_sample_fixed if fixed else _sample_random, law, key, replicates)
     common = law.map(lambda a: a[None])
     common = common if namespace(drawn) is np else common.on_device()
@@ -155,6 +156,7 @@ def _noisy(law: _Law, z: Array, shift: Array, chi_square: Array) -> dict[str, Ar
 
 
 def _sample_fixed(law: _Law, key: Array, index: Array) -> dict[str, Array]:
+    index = index[:, 0, 0]
     z = normals(key, index, law.coef.shape[-1]).astype(float)
     z = xp.where(law.design["aliased"].T, 0, z)
     shift = total(law.design["inverse"].T * z[:, None])
@@ -164,7 +166,7 @@ def _sample_fixed(law: _Law, key: Array, index: Array) -> dict[str, Array]:
 def _sample_random(law: _Law, key: Array, index: Array) -> dict[str, Array]:
     """With the model axis last. X = [1, Z] has the factor [[√n, √n z̄ᵀ], [0, AU]]."""
     n, k, columns = law.design["nobs"], law.coef.shape[-1] - 1, law.design["inverse"].T[1:]
-    above = np.triu(np.ones((k, k), bool), 1)
+    index, above = index[:, 0, 0], np.triu(np.ones((k, k), bool), 1)
     draws = normals(key, index, 2 * k + 1 + int(above.sum())).astype(float)
     squares = chi_squares(key, index, n - np.arange(1, k + 2, dtype=np.int32)[:, None])
     diagonal, identity = xp.sqrt(squares[:k].astype(float)), np.eye(k)[..., None]
@@ -176,7 +178,10 @@ def _sample_random(law: _Law, key: Array, index: Array) -> dict[str, Array]:
 
     B = ops.scan(add_row, xp.zeros_like(A), (xp.arange(k), identity, A, diagonal), reverse=True)[0]
     z, first, means = draws[: k + 1], 1 / xp.sqrt(n.astype(float)), draws[k + 1 : 2 * k + 1]
-    lower = total(columns[:, 1:, None] * B[:, None])
+    if k <= ops.UNROLLED:
+        lower = total(columns[:, 1:, None] * B[:, None])
+    else:
+        lower = ops.einsum("jib,jkb->ikb", columns[:, 1:], B)
     upper = total((columns[:, 0] - first * means)[:, None] * B)
     slopes = xp.concatenate([upper[None], lower])
     intercept = np.eye(k + 1, 1) * first * xp.ones_like(z[0])
