@@ -10,7 +10,16 @@ from hatrix._execution.arrays import (
     precision_of,
     same_rows,
 )
-from hatrix._execution.drivers import evaluate, execute, prepare, redo, run, within
+from hatrix._execution.drivers import (
+    evaluate,
+    execute,
+    may_use_numpy,
+    prepare,
+    redo,
+    run,
+    run_on_numpy,
+    within,
+)
 from hatrix._execution.dtypes import rounded, widen
 from hatrix._execution.elementwise import elementwise, partial_derivative
 from hatrix._execution.engine import ops, precision, xp
@@ -66,6 +75,7 @@ __all__ = [
     "is_traced",
     "lazy",
     "make_room_for_a_program",
+    "may_use_numpy",
     "namespace",
     "needs_autodiff",
     "on_cpu",
@@ -80,6 +90,7 @@ __all__ = [
     "require_memory",
     "rounded",
     "run",
+    "run_on_numpy",
     "same_rows",
     "static",
     "thread_pool",

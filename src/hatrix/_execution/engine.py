@@ -27,12 +27,12 @@ _current = _Current()
 
 
 class _Arrays:
-    def __getattr__(self, name: str) -> Any:
+    def __getattribute__(self, name: str) -> Any:
         return getattr(_current.xp, name)
 
 
 class _Primitives:
-    def __getattr__(self, name: str) -> Any:
+    def __getattribute__(self, name: str) -> Any:
         return getattr(_current.ops, name)
 
 

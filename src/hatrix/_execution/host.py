@@ -87,17 +87,17 @@ class HostLoop:
         ]
         self.program = tile, self.tree, tuple(s.spec for s in self.sources), self.size, stored
 
-    def run(self) -> Any:
+    def run(self, engine: str | None = None) -> Any:
         if held.arrays is not None:
             return self._as_held()
-        engine = forced_engine()
+        engine = engine or forced_engine()
         if engine == "jax" or self.tile.needs_autodiff or not self.count:
             return self._on_jax()
         tiles = -(-self.count // self.limit)
         size, ledger, first = -(-self.count // tiles), account(self.program), None
         if engine is None and ledger.price is None:
             first = self._numpy_tile(self._models(0, size), meter := Meter())
-            ledger.assess(meter, size)
+            ledger.assess(meter, size, sum(s.numbers for s in self.sources))
         if engine is None and ledger.charge(tiles, self.count):
             return self._on_jax()
         return self._on_numpy(size, first)

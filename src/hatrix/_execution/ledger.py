@@ -90,8 +90,10 @@ class Account:
     price: float | None = None
     saved: float = 0.0
 
-    def assess(self, meter: Meter, models: int) -> None:
-        self.per_tile, self.per_model = CALL * meter.calls, ELEMENT * meter.elements / models
+    def assess(self, meter: Meter, models: int, inputs: int = 0) -> None:
+        """From a tile of so many `models`, each of which read so many `inputs` of its own."""
+        self.per_tile = CALL * meter.calls
+        self.per_model = ELEMENT * (meter.elements / models + inputs / 2)
         self.price = COMPILE + COMPILE_CALL * min(meter.calls, MOST_CALLS)
 
     def charge(self, tiles: int, models: int) -> bool:

@@ -92,7 +92,7 @@ def contract(*factors: Array) -> Array:
 
 
 def models_last(matrices: Array) -> Array:
-    """The same `(q, q, b)` matrices, stored so that a loop over the models is quick."""
+    """The same small arrays `(..., b)`, stored so that a loop over the models is quick."""
     return matrices
 
 

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 FUSES, UNROLLED = False, 0
-_CACHED = 1 << 16  # numbers in a buffer that stays in the second-level cache
+_CACHED = 1 << 15  # numbers in a buffer that stays in the second-level cache
 
 
 def stop_gradient(values: Any) -> Any:
@@ -144,19 +144,13 @@ def from_quarters(a: Any, b: Any, c: Any, d: Any) -> np.ndarray:
 def cross_products(X: Any, y: Any, origin: Any, weights: Any) -> np.ndarray:
     models, rows, p = X.shape
     step = min(models, max(1, _CACHED // (rows * (p + 2))))
-    shifted, others = np.empty((step, rows, p)), np.ones((step, 2, rows))
-    found = np.empty((models, p + 2, p + 2))
-    # NumPy is slow to start a loop, so the origin is subtracted from several rows in each.
-    run = max(k for k in range(1, min(rows, 256 // p + 1) + 1) if rows % k == 0)
+    others, found = np.ones((step, 2, rows)), np.empty((models, p + 2, p + 2))
     for start in range(0, models, step):
         own = slice(start, start + step)
-        size = len(out := found[own])
-        A, B, point = shifted[:size], others[:size], origin[own, None]
-        if X.strides[1:] == (8 * p, 8) and run > 3:
-            runs = (size, -1, run * p)
-            np.subtract(X[own].reshape(runs), np.tile(point[..., :p], run), out=A.reshape(runs))
-        else:
-            np.subtract(X[own], point[..., :p], out=A)
+        out, point = found[own], origin[own, None]
+        # Subtracting whole arrays is one long loop, where broadcasting starts one for each row.
+        A, B = np.repeat(point[..., :p], rows, 1), others[: len(out)]
+        np.subtract(X[own], A, out=A)
         np.subtract(y[own], point[..., p], out=B[:, 0])
         left, weighted = A, B
         if weights is not None:
@@ -165,12 +159,15 @@ def cross_products(X: Any, y: Any, origin: Any, weights: Any) -> np.ndarray:
             np.copyto(B[:, 0], 0, where=unused)
             if weights.dtype != bool:
                 left, weighted = A * weights[own, :, None], B * weights[own, None]
-        np.matmul(left.mT, A, out=out[:, :p, :p])
+        if p < 32:  # BLAS's routine for AᵀA is slow on small ones, and a narrower factor avoids it
+            np.matmul(left[..., 1:].mT, A, out=out[:, 1:p, :p])
+            out[:, 0, 0], out[:, 0, 1:p] = np.vecdot(left[..., 0], A[..., 0]), out[:, 1:p, 0]
+        else:
+            np.matmul(left.mT, A, out=out[:, :p, :p])
         np.matmul(weighted, A, out=out[:, p:, :p])
         out[:, p:, p:] = np.vecdot(weighted[:, :, None], B[:, None])
     found[:, :p, p:] = found[:, p:, :p].mT
-    found = found.transpose(1, 2, 0)
-    return found if p > 16 else models_last(found)
+    return found.transpose(1, 2, 0)
 
 
 def sum_over(function: Callable[[np.ndarray], Any], nodes: np.ndarray, like: np.ndarray) -> Any:

@@ -77,6 +77,7 @@ class Source:
                 # NumPy transposes slowly, so copy in memory order and leave the rest to XLA.
                 order = tuple(sorted(order, key=lambda axis: -abs(array.strides[axis])))
         shape = (1 if self.shared else size, *core)
+        self.numbers = 0 if self.shared else math.prod(core)
         dtype = DOUBLE if operand.real and array.dtype not in _CAST_BY_XLA else array.dtype
         in_place = operand.real and dtype == array.dtype and array.flags.c_contiguous
         in_place &= self.flat and not self.shared and IN_PLACE <= math.prod(shape) < 1 << 30

@@ -158,7 +158,7 @@ def solve_on_basis(read: Callable[[], Block], basis: Basis) -> tuple[Solution, A
     def project_residual(coef: Array) -> Projected:
         return project(accurate_residual(block.kept(block.X), read().y, coef.T, basis.bound), 0.0)
 
-    origin = block.first_row()[1]
+    origin = block.origin()[1]
     response = project(block.y - origin[:, None], origin)
     error = sum_error(block.y.shape[1])
     return solve_response(design, response, project_residual, error, from_gram=False)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from hatrix._execution import Array, ops, xp
 from hatrix._kernel.columns import diagonal, every, total
-from hatrix._kernel.eliminate import combined, eliminate
+from hatrix._kernel.eliminate import BLOCK, combined, eliminate
 from hatrix._kernel.limits import (
     CHANCE,
     EXACT_RANK_TOLERANCE,
@@ -60,6 +60,8 @@ def factor_design(moments: Moments, origin: Array, error: float) -> tuple[Factor
     only if the rows confirm that Xu = 0 for the second result `(p, b)`, a mixture of null vectors.
     """
     sums, products, weight = moments.sums[:-1], moments.products[:-1, :-1], moments.totals.weight
+    if len(sums) <= BLOCK:
+        sums, products = ops.models_last(sums), ops.models_last(products)
     shift, spread = sums / weight, diagonal(products)
     mean, central = origin + shift, products - sums[:, None] * shift[None]
     found = eliminate(central, spread, len(sums))

@@ -50,7 +50,7 @@ def _about_mean(values: Array, weights: Array) -> tuple[Array, Array]:
 
 def digest_quickly(block: Block) -> tuple[Digest, Array]:
     """`(b,)` digests from cross-products, and whether to keep each or to ask `digest_stably`."""
-    x_origin, y_origin = block.first_row()
+    x_origin, y_origin = block.origin()
     counted, sums, products = moments(block, x_origin, y_origin)
     spread, q, root = diagonal(products), len(sums), xp.sqrt(counted.weight)
     found = eliminate(products - sums[:, None] * sums[None] / counted.weight, spread, q)

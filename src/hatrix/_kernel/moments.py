@@ -1,6 +1,6 @@
 """One pass over the rows: sums and cross-products about an origin.
 
-The origin is one of the model's own rows, so large means cancel before anything is squared.
+The origin lies among the model's own rows, so large means cancel before anything is squared.
 """
 
 from typing import NamedTuple

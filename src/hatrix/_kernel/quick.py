@@ -13,10 +13,18 @@ from hatrix._kernel.rows import Block, Rows
 from hatrix._kernel.solution import Solution
 
 
+SHORT = 256  # rows, for which the careful solver takes about as long as a call does
+
+
+def first_pass(rows: Rows) -> tuple[Moments, Array, Array]:
+    """The moments, and the origins of X and y about which they are taken."""
+    x_origin, y_origin = rows.origin()
+    return rows.sum(moments, x_origin, y_origin), x_origin, y_origin
+
+
 def solve_quickly(rows: Rows, *, design_only: bool = False) -> tuple[Solution, Array]:
     """Each model's solution, and whether to keep it or to ask `solve_carefully`."""
-    x_origin, y_origin = rows.first_row()
-    found = rows.sum(moments, x_origin, y_origin)
+    found, x_origin, y_origin = first_pass(rows)
 
     def residual_moments(coef: Array) -> ResponseMoments:
         if x_origin.shape[1] < coef.shape[1]:
@@ -57,6 +65,8 @@ def solve_moments(
         confirmed = ops.cond(
             evident.all(), lambda: evident, lambda: evident | (image(null) <= limit)
         )
+    if len(confirmed) == 1 and span <= SHORT:  # alone, it can have the last digits for little
+        confirmed = confirmed & (design.condition < 8)
     design = design._replace(trusted=design.trusted & confirmed)
 
     def project(y: ResponseMoments, origin: Array | float) -> Projected:

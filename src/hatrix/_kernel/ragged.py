@@ -39,8 +39,8 @@ class RaggedRows:
         weights = inside if weights is None else xp.where(inside, weights, xp.zeros_like(weights))
         return read_block(X, y, weights, omit=self.omit)
 
-    def first_row(self) -> tuple[Array, Array]:
-        return self._read(self.start, self.stop).first_row()
+    def origin(self) -> tuple[Array, Array]:
+        return self._read(self.start, self.stop).origin()
 
     def sum(self, function: Callable, *parameters: Any) -> Any:
         return self._reduce(function, parameters, ops.segment_sum, xp.add)

@@ -46,15 +46,26 @@ class Block(NamedTuple):
         """`(b, m)`: the weights as numbers."""
         return self.weighted(self.ones())
 
-    def first_row(self) -> tuple[Array, Array]:
-        """`(p, b)` and `(b,)`: the first row in use, or zeros. A shared X gives one for all."""
+    def origin(self) -> tuple[Array, Array]:
+        """`(p, b)` and `(b,)`: a point among the rows in use, or zeros. A shared X has one for all.
+
+        A column that is constant equals it exactly.
+        """
         X, y = self.X, self.y
         if self.weights is None:
-            return X[:, 0].T, y[:, 0]
+            return _near_the_mean(X).T, _near_the_mean(y)
         used = self.weights != 0
         if len(X) < len(used):
             return _first(X, xp.isfinite(X).all(-1)).T, _first(y, used)
         return _first(X, used).T, _first(y, used)
+
+
+def _near_the_mean(values: Array) -> Array:
+    """The mean of four rows. About one row alone, squares are twice as large, and at times ten."""
+    if values.shape[1] < 4:
+        return values[:, 0]
+    a, b, c, d = (values[:, i] / 4 for i in range(4))
+    return ops.once((a + b) + (c + d))
 
 
 def _first(values: Array, used: Array) -> Array:
@@ -96,7 +107,7 @@ class Rows(Protocol):
     def span(self) -> int:
         """The most rows that are summed in one run."""
 
-    def first_row(self) -> tuple[Array, Array]: ...
+    def origin(self) -> tuple[Array, Array]: ...
 
     def sum(self, function: Callable, *parameters: Any) -> Any: ...
 
@@ -109,8 +120,8 @@ class DenseRows:
     def __init__(self, read: Callable[[], Block], span: int) -> None:
         self.read, self.span = read, span
 
-    def first_row(self) -> tuple[Array, Array]:
-        return self.read().first_row()
+    def origin(self) -> tuple[Array, Array]:
+        return self.read().origin()
 
     def sum(self, function: Callable, *parameters: Any) -> Any:
         block = self.read()
@@ -136,8 +147,8 @@ class TallRows:
             weights = new if weights is None else xp.where(new, weights, xp.zeros_like(weights))
         return read_block(X, y, weights, omit=self.omit)
 
-    def first_row(self) -> tuple[Array, Array]:
-        return read_block(*self.block[:3], omit=self.omit).first_row()
+    def origin(self) -> tuple[Array, Array]:
+        return read_block(*self.block[:3], omit=self.omit).origin()
 
     def sum(self, function: Callable, *parameters: Any) -> Any:
         return self._reduce(function, parameters, xp.add)

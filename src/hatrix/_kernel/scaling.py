@@ -50,7 +50,7 @@ def rescale(block: Block, units: Units) -> Block:
 
 def response_mean(rows: Rows, units: Units) -> tuple[Array, Totals]:
     """`(2, b)`: the mean of the rescaled response, as an origin and a shift; and the totals."""
-    origin = xp.where(units.usable, rows.first_row()[1] / units.columns[-1], 0)
+    origin = xp.where(units.usable, rows.origin()[1] / units.columns[-1], 0)
 
     def sums(block: Block, units: Units, origin: Array) -> tuple[Array, Array, Totals]:
         scaled = rescale(block, units)

@@ -96,7 +96,7 @@ def _quick(stretches: Any, count: Array, *, min_rows: int, omit: bool) -> tuple[
     models = np.broadcast_shapes((blocks[0].models,), count.shape[:1])[0]
     blocks = jax.tree.map(lambda a: xp.broadcast_to(a, (models, *a.shape[1:])), blocks)
     # A stretch with no row in use leaves the origin at 0, which is as valid as any.
-    x_origin, y_origin = blocks[1].first_row()
+    x_origin, y_origin = blocks[1].origin()
     origin = finite(xp.concatenate([x_origin, y_origin[None]]).T[:, None])
     left, right = np.tril_indices(origin.shape[-1] + 1)
 
