@@ -17,8 +17,8 @@ from hatrix._inference.hypotheses import dimension
 from hatrix._inference.numerics import positive, root
 from hatrix._inference.roots import inverse_root
 from hatrix._inference.sandwich import Meat, Sandwich, mixed, sandwich
-from hatrix._inference.satterthwaite import Long, Pooled, Separate, Short, pool
-from hatrix._kernel import Block, Solution, length, orthonormal_basis, weighted_sums
+from hatrix._inference.satterthwaite import Long, Pooled, Separate, Short, pool, products
+from hatrix._kernel import Block, Solution, is_fused, length, orthonormal_basis, trailing, weighted_sums
 from hatrix._layouts import Levels
 
 Sizes = tuple[tuple[int, int], ...]
@@ -105,20 +105,32 @@ class _Class(NamedTuple):
 
 def _long(B: Array, sums: Callable[[Array], Array], p: int) -> _Class:
     M, null = (a[..., -p:] for a in inverse_root(B))
-    own, U = B[..., -p:, -p:] - null[..., -p:, :], ops.einsum("bgri,bgip->bgrp", B, M)
+    own, U = B[..., -p:, -p:] - null[..., -p:, :], products(B, M)
     blind = null[..., -p:, :].sum(1)
-    return _Class(Long(U, own), blind, lambda e: ops.einsum("bgr,bgrp->bgp", sums(e), M))
+    return _Class(Long(U, own), blind, lambda e: products(sums(e)[..., None], M)[:, :, 0])
 
 
-def _listed(Q: Array, table: Array, p: int) -> _Class:
-    """For the clusters whose rows are in `table (g, m)`, which −1 pads."""
-    rows = xp.where(table[..., None] >= 0, xp.take(Q, xp.maximum(table, 0), 1), 0)
+def _listed(Q: Array, table: Array, p: int, in_order: bool) -> _Class:
+    """For the clusters whose rows are in `table (g, m)`, which −1 pads, or which are `in_order`."""
+    (g, m), r = table.shape, Q.shape[-1]
+
+    def arranged(values: Array) -> Array:
+        if in_order:
+            return values.reshape(len(values), g, m, *values.shape[2:])
+        taken = xp.take(values, xp.maximum(table, 0), 1, mode="clip")
+        return xp.where(trailing(table[None] >= 0, taken.ndim), taken, 0)
+
+    rows = arranged(Q)
 
     def sums(of: Array, e: Array) -> Array:
-        return ops.einsum("bgm,bgmp->bgp", xp.take(e, xp.maximum(table, 0), 1), of)
+        if not is_fused(r):
+            return ops.einsum("bgm,bgmp->bgp", arranged(e), of)
+        return xp.stack(ops.sums([arranged(e) * q for q in xp.unstack(of, axis=-1)]), -1)
 
-    if table.shape[1] >= Q.shape[-1]:
-        return _long(ops.einsum("bgmi,bgmj->bgij", rows, rows), functools.partial(sums, rows), p)
+    if m >= r:
+        flat, ones = rows.reshape(-1, m, r), xp.ones((1, m))
+        B = weighted_sums(flat, ones, ones)[1] if is_fused(r) else products(rows, rows)
+        return _long(B.reshape(-1, g, r, r), functools.partial(sums, rows), p)
     A, null = inverse_root(ops.einsum("bgir,bgjr->bgij", rows, rows))
     alone, adjusted = (
         ops.einsum("bgij,bgjr->bgir", *a) for a in ((null, rows), (A, rows[..., -p:]))
@@ -128,7 +140,7 @@ def _listed(Q: Array, table: Array, p: int) -> _Class:
 
 
 def _classes(
-    solution: Solution, block: Block, levels: Levels, tables: tuple | None, others: tuple | None
+    solution: Solution, block: Block, levels: Levels, tables: tuple | None, others: tuple | None, in_order: bool
 ) -> list[_Class]:
     Q, p = orthonormal_basis(block, solution), block.X.shape[-1]
     if others is not None:
@@ -138,7 +150,7 @@ def _classes(
     if block.weights is not None:
         Q = Q * root(block.row_weights)[..., None]
     if tables is not None:
-        return [_listed(Q, table[0], p) for table in tables]
+        return [_listed(Q, table[0], p, in_order) for table in tables]
     columns = xp.moveaxis(Q, -1, 0)
     B = ops.scan(lambda _, q: (None, levels.sums(q[..., None] * Q)), None, columns)[1]
     return [_long(xp.moveaxis(B, 0, -1), lambda e: levels.sums(e[..., None] * Q), p)]
@@ -157,10 +169,10 @@ def _sampling(classes: list[_Class], most: int) -> Pooled | Separate:
 
 
 def cr2_sampling(
-    design: Solution, block: Block, codes: Array, *layout: tuple | None, sizes: Sizes
+    design: Solution, block: Block, codes: Array, tables: tuple | None, others: tuple | None, *, sizes: Sizes, in_order: bool
 ) -> Pooled | Separate:
     """The part of `cr2` that is the same for every response."""
-    return _sampling(_classes(design, block, Levels.of(codes, *sizes[0]), *layout), sizes[0][1])
+    return _sampling(_classes(design, block, Levels.of(codes, *sizes[0]), tables, others, in_order), sizes[0][1])
 
 
 def cr2(
@@ -171,6 +183,7 @@ def cr2(
     others: tuple[Array, Solution] | None,
     *,
     sizes: Sizes,
+    in_order: bool,
     sampling: bool,
 ) -> tuple[Sandwich, Array]:
     """`tables` list the rows by cluster, if all models have the same clusters.
@@ -179,7 +192,7 @@ def cr2(
     """
     levels = Levels.of(codes, *sizes[0])
     classes, count = (
-        _classes(solution, block, levels, tables, others),
+        _classes(solution, block, levels, tables, others, in_order),
         _in_use(levels, codes, block),
     )
     blind = sum(kind.blind for kind in classes)

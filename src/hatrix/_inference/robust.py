@@ -108,12 +108,14 @@ def _small_sample(
     """CR2. What its df need is kept once for responses that share a design."""
     codes, sizes = clusters.fixed if alike else None, (clusters[1:],)
     tables = ABSENT if codes is None else Operand(by_level(codes, clusters.count))
+    in_order = codes is not None and np.array_equal(tables.value[0].ravel(), np.arange(len(codes)))
+    options = {"sizes": sizes, "in_order": in_order}
     layout = clusters.codes, tables, others
     design, rows = design_of(solved), Problem(problem.X, weights=problem.weights)
     shared = not problem.omit and batch_shape([design, *rows.rows, *layout]) != solved.batch
-    found = prepare_on_rows(cr2, solved, problem, *layout, sizes=sizes, sampling=not shared)
+    found = prepare_on_rows(cr2, solved, problem, *layout, sampling=not shared, **options)
     covariance, status = found.value
     if shared:
-        sampling = prepare_on_rows(cr2_sampling, design, rows, *layout, sizes=sizes)
+        sampling = prepare_on_rows(cr2_sampling, design, rows, *layout, **options)
         covariance = dataclasses.replace(covariance, sampling=sampling.value)
     return covariance, status

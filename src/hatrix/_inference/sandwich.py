@@ -161,8 +161,9 @@ def sandwich(
         mixture, frame = _largest_first(rough)
         return summed(mixture), frame
 
+    cancelled = xp.maximum(decorrelate(rough)[1], magnification(solution))
     found, frame = ops.cond(
-        xp.any(xp.maximum(decorrelate(rough)[1], magnification(solution)) > MAGNIFIED),
+        xp.any(cancelled > MAGNIFIED) | xp.any(first.blind > UNSEEN),
         again,
         lambda: (first, xp.eye(p) + 0 * rough),
     )
@@ -184,19 +185,16 @@ def heteroskedastic(
 
     def meat(Q: Array, mixture: Array | None, pulls: Array) -> Meat:
         squares, p = pulls * pulls, Q.shape[-1]
-        blind = 0 * Q[:, :1, :1] + xp.zeros((p, p))
+        blind = xp.zeros((1, p, p))
         if kind in ("HC2", "HC3"):
-            leverage, pinned = leverages(block, Q)
-            if absorbed is not None:
-                leverage = leverage + absorbed
-                pinned = leverage > 1 - 1e-10
+            leverage = ops.once(leverages(block, Q)[0] + (0 if absorbed is None else absorbed))
+            pinned = leverage > 1 - 1e-10
             left = xp.where(pinned, 1, 1 - leverage)
             squares = xp.where(pinned, 0, squares / (left if kind == "HC2" else left * left))
-            blind = ops.cond(
-                pinned.any(),
-                lambda: blind + ops.einsum("bmi,bmj->bij", Q * (pinned * ones)[..., None], Q),
-                lambda: blind,
-            )
+            if mixture is None:  # such rows are rare, so the first sum only looks for them
+                blind = pinned.any(-1)[:, None, None] * xp.eye(p)
+            else:
+                blind = ops.einsum("bmi,bmj->bij", Q * (pinned * ones)[..., None], Q)
         constant, found = weighted_sums(mixed(Q, mixture), ones, squares)
         constant = constant if mixture is None else weighted_sums(Q, ones)[0]
         factor = (solution.nobs / positive(df))[:, None, None] if kind == "HC1" else 1

@@ -14,6 +14,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from hatrix._execution import Array, ops, xp
+from hatrix._kernel import is_fused, total
 
 
 class Short(NamedTuple):
@@ -33,7 +34,7 @@ class Short(NamedTuple):
     def whole(self) -> tuple[Array, Array]:
         """The same, without the axis t, for all p directions."""
         own = self.rows[..., -self.adjusted.shape[-1] :]
-        return _products(self.rows, self.adjusted), _products(own, own)
+        return products(self.rows, self.adjusted), products(own, own)
 
 
 class Long(NamedTuple):
@@ -97,7 +98,7 @@ def _over_pairs(U: Array, own: Array, listed: Callable, all_pairs: Callable) -> 
     """
     heavy = xp.sum(U * U, (2, 3)) > 1e3 * U.shape[-1]
     light, ones = xp.where(heavy[..., None, None], 0, U), xp.ones((1, U.shape[1]))
-    found = listed(own, ones) - listed(_products(light, light), ones) + all_pairs(light)
+    found = listed(own, ones) - listed(products(light, light), ones) + all_pairs(light)
     place = xp.where(heavy, xp.cumsum(heavy, 1), 0)
 
     def add_heavy(k: Array, found: Array) -> Array:
@@ -114,7 +115,10 @@ def _over_pairs(U: Array, own: Array, listed: Callable, all_pairs: Callable) -> 
     )
 
 
-def _products(left: Array, right: Array) -> Array:
+def products(left: Array, right: Array) -> Array:
+    """leftᵀ·right for each cluster. Compiled code is faster with tiny ones written out."""
+    if is_fused(max(*left.shape[-2:], right.shape[-1])):
+        return total(left[..., None] * right[..., None, :], -3)
     return ops.einsum("bgmi,bgmj->bgij", left, right)
 
 

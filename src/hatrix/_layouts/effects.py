@@ -14,8 +14,9 @@ from hatrix._execution import Array, ops, xp
 from hatrix._kernel import finite, power_of_two, rank_tolerance
 from hatrix._layouts.factors import Levels
 
-LEFT_OVER = 1e-12
-"""A column is done when its part in the levels' means is this small beside it."""
+GOAL, ENOUGH = 1e-13, 1e-10
+"""A column's part in the levels' means should end this small beside the column. If it is not small
+`ENOUGH` beside what is left, as after large effects, another round starts from that."""
 RIDGE = 1e-13  # D has no full rank, and rounding would otherwise grow along its null space
 MOST_STEPS, MOST_ROUNDS = 10_000, 6
 
@@ -91,7 +92,7 @@ class Dummies(NamedTuple):
                 new,
             )
 
-        goal = (LEFT_OVER / 8) ** 2 * xp.maximum(square, _dot(sums, self.means(sums)))
+        goal = GOAL**2 * xp.maximum(square, _dot(sums, self.means(sums)))
         left = [a - b for a, b in zip(rest, into_others(self.means([own])[0]), strict=True)]
         means = self.means(left, 1)
         start = np.int32(0), [0 * a for a in left], left, means, _dot(left, means)
@@ -102,7 +103,8 @@ class Dummies(NamedTuple):
 
 
 def _dot(one: Sequence[Array], two: Sequence[Array]) -> Any:
-    return sum(ops.einsum("bi,bi->b", a, b) for a, b in zip(one, two, strict=True))
+    """Not by BLAS, whose own threads would compete with those of the columns."""
+    return sum(xp.einsum("bi,bi->b", a, b) for a, b in zip(one, two, strict=True))
 
 
 def _plus(one: Sequence[Array], times: Array, two: Sequence[Array]) -> list[Array]:
@@ -145,7 +147,7 @@ def residualize(column: Array, dummies: Dummies) -> tuple[Array, Array, Array]:
         count, (x, sums, square, before), going = state
         effects, found = dummies.effects(sums, square)
         new = measured(x - dummies.at_rows([a * going[:, None] for a in effects]))
-        unfinished = (new[3] > LEFT_OVER**2 * new[2]) & (new[2] > floor)
+        unfinished = (new[3] > ENOUGH**2 * new[2]) & (new[2] > floor)
         return count + 1, new, going & found & unfinished & (new[3] < before / 16)
 
     start = measured(used * (1 / unit))
@@ -157,8 +159,8 @@ def residualize(column: Array, dummies: Dummies) -> tuple[Array, Array, Array]:
     )
     explained = sound & (square <= floor)
     # Where few rows tie the levels together, the error is larger than what is left in the means.
-    error = xp.sqrt(floor) + (len(dummies.codes) > 1) * 64 * LEFT_OVER * xp.sqrt(square)
-    converged = ~sound | explained | (left <= (64 * LEFT_OVER) ** 2 * square)
+    error = xp.sqrt(floor) + (len(dummies.codes) > 1) * 256 * xp.sqrt(left + GOAL**2 * square)
+    converged = ~sound | explained | (left <= ENOUGH**2 * square)
     x = ops.cond(sound.all(), lambda: x, lambda: xp.where(sound[:, None], x, used))
     return x * xp.where(explained[:, None], 0, unit), finite(error * unit[:, 0]), converged
 
