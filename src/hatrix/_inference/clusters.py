@@ -18,7 +18,15 @@ from hatrix._inference.numerics import positive, root
 from hatrix._inference.roots import inverse_root
 from hatrix._inference.sandwich import Meat, Sandwich, mixed, sandwich
 from hatrix._inference.satterthwaite import Long, Pooled, Separate, Short, pool, products
-from hatrix._kernel import Block, Solution, is_fused, length, orthonormal_basis, trailing, weighted_sums
+from hatrix._kernel import (
+    Block,
+    Solution,
+    is_fused,
+    length,
+    orthonormal_basis,
+    trailing,
+    weighted_sums,
+)
 from hatrix._layouts import Levels
 
 Sizes = tuple[tuple[int, int], ...]
@@ -140,7 +148,12 @@ def _listed(Q: Array, table: Array, p: int, in_order: bool) -> _Class:
 
 
 def _classes(
-    solution: Solution, block: Block, levels: Levels, tables: tuple | None, others: tuple | None, in_order: bool
+    solution: Solution,
+    block: Block,
+    levels: Levels,
+    tables: tuple | None,
+    others: tuple | None,
+    in_order: bool,
 ) -> list[_Class]:
     Q, p = orthonormal_basis(block, solution), block.X.shape[-1]
     if others is not None:
@@ -169,10 +182,19 @@ def _sampling(classes: list[_Class], most: int) -> Pooled | Separate:
 
 
 def cr2_sampling(
-    design: Solution, block: Block, codes: Array, tables: tuple | None, others: tuple | None, *, sizes: Sizes, in_order: bool
+    design: Solution,
+    block: Block,
+    codes: Array,
+    tables: tuple | None,
+    others: tuple | None,
+    *,
+    sizes: Sizes,
+    in_order: bool,
 ) -> Pooled | Separate:
     """The part of `cr2` that is the same for every response."""
-    return _sampling(_classes(design, block, Levels.of(codes, *sizes[0]), tables, others, in_order), sizes[0][1])
+    return _sampling(
+        _classes(design, block, Levels.of(codes, *sizes[0]), tables, others, in_order), sizes[0][1]
+    )
 
 
 def cr2(
