@@ -20,7 +20,7 @@ from hatrix._errors.structure import (
     as_operand,
     mean_over,
 )
-from hatrix._execution import Array, ArrayLike, as_arrays, static, xp
+from hatrix._execution import Array, ArrayLike, always_on_jax, as_arrays, static, xp
 from hatrix._kernel import finite
 from hatrix._layouts import Problem
 
@@ -69,6 +69,7 @@ class _Function(Errors):
     def scratch(self, n: int, m: int) -> int:
         return 16 * self.start.size * (n * (n if self.dense else m) + m * m)
 
+    @always_on_jax
     def __call__(self, theta: Array) -> Array:
         def one(theta: Array, args: Any) -> Array:
             return self.function(theta.reshape(self.start.shape[1:]), *args)

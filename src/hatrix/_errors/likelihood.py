@@ -15,7 +15,7 @@ import jax
 
 from hatrix._errors.factor import filled, inverse_factor, log_determinant, product
 from hatrix._errors.structure import Summary
-from hatrix._execution import Array, Tree, static, xp
+from hatrix._execution import Array, Tree, always_on_jax, static, xp
 from hatrix._kernel import EPSILON
 
 Method: TypeAlias = Literal["reml", "ml"]
@@ -34,6 +34,21 @@ class Local(NamedTuple):
     hessian: Array
     changes: Array
     """`(b, k, m, m)`: E for each parameter."""
+
+
+@always_on_jax
+def _derivatives(summary: Summary, theta: Array, weights: Array) -> tuple[Array, Array, Array]:
+    """The gradient and Hessian of log det V + Σ weights·G, and the derivatives of G."""
+
+    def slope(theta: Array) -> tuple[Array, Array]:
+        (gram, log_det), pull = jax.vjp(summary.gram, theta)
+        return pull((xp.broadcast_to(weights, gram.shape), xp.ones_like(log_det)))[0], gram
+
+    def along(direction: Array) -> tuple:
+        return jax.jvp(slope, (theta,), (xp.broadcast_to(direction, theta.shape),))
+
+    (gradient, _), (hessian, moved) = jax.vmap(along, 0, (None, 1))(xp.eye(theta.shape[-1]))
+    return gradient, hessian, moved
 
 
 class Likelihood(Tree):
@@ -62,16 +77,7 @@ class Likelihood(Tree):
         last = xp.arange(m) == m - 1
         shares = xp.where(last, self.count[:, None], 1.0 * self.restricted)
         cotangent = product(K.mT * shares[:, None], K)
-
-        def linear(theta: Array) -> tuple[Array, Array]:
-            (gram, log_det), pull = jax.vjp(self.summary.gram, theta)
-            spread = xp.broadcast_to(cotangent, gram.shape)
-            return pull((spread, xp.ones_like(log_det)))[0], gram
-
-        def along(direction: Array) -> tuple:
-            return jax.jvp(linear, (theta,), (xp.broadcast_to(direction, theta.shape),))
-
-        (gradient, _), (hessian, moved) = jax.vmap(along, 0, (None, 1))(xp.eye(theta.shape[-1]))
+        gradient, hessian, moved = _derivatives(self.summary, theta, cotangent)
         E = product(product(K[:, None], moved), K.mT[:, None])
         pairs = xp.where(last | last[:, None], self.count[:, None, None], 1.0 * self.restricted)
         weighted, flat = ((E * w).reshape(*theta.shape, m * m) for w in (pairs[:, None], 1))

@@ -132,12 +132,15 @@ def _search(likelihood: Likelihood, idle: Array) -> tuple[Array, Local, Array, A
     local = Local(blank(), blank(), blank(m, m), blank(), blank(k), blank(k, k), blank(k, m, m))
     first = _State(start, start * xp.nan, unknown, 0 * start, unknown, idle, local, xp.int32(0))
 
+    def height(_: None, theta: Array) -> tuple[None, Array]:
+        return None, likelihood.factor(theta)[0]
+
     def attempt(carry: tuple[_State, Array]) -> tuple[_State, Array]:
         state = _climb(likelihood, search, carry[0]._replace(taken=first.taken))
         probes = likelihood.summary.probes(state.theta)
         if probes is None:
             return state, xp.int32(ROUNDS)
-        heights = jax.lax.map(lambda theta: likelihood.factor(theta)[0], probes.swapaxes(0, 1))
+        _, heights = ops.scan(height, None, probes.swapaxes(0, 1))
         higher = heights.min(0) < state.deviance - 10 * (CLOSE + state.local.noise)
         higher = higher & ~idle & (carry[1] < ROUNDS - 1)
         best = xp.take_along_axis(probes, heights.argmin(0)[:, None, None], 1)[:, 0]
@@ -195,5 +198,6 @@ def maximize(likelihood: Likelihood, idle: Array) -> Maximum:
     """The highest likelihood of each model, but for the `idle (b,)`, which stay at their start."""
     theta, local, held, status = _search(ops.stop_gradient(likelihood), idle)
     local = jax.tree.map(lambda a: xp.where(xp.isfinite(a), a, 0), local)
-    theta, local = _stationary(likelihood, held, (theta, local))
+    if ops.FUSES:  # nothing is differentiated on NumPy
+        theta, local = _stationary(likelihood, held, (theta, local))
     return Maximum(theta, local, _spread(local, held), status)

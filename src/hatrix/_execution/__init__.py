@@ -10,6 +10,7 @@ from hatrix._execution.arrays import (
     precision_of,
     same_rows,
 )
+from hatrix._execution.autodiff import always_on_jax
 from hatrix._execution.drivers import (
     evaluate,
     execute,
@@ -56,6 +57,7 @@ __all__ = [
     "Result",
     "Tree",
     "aligned_empty",
+    "always_on_jax",
     "as_arrays",
     "batch_shape",
     "broadcast_batches",

@@ -9,7 +9,6 @@ import numpy as np
 
 from hatrix._errors import (
     Columns,
-    CustomErrors,
     Errors,
     is_structure,
     known_factor,
@@ -45,7 +44,7 @@ def correlated(
     slopes: bool,
 ) -> Any:
     """`hx.loglik` or, for its `slopes`, `hx.score`."""
-    function = _score if slopes else _on_jax if isinstance(covariance, CustomErrors) else _value
+    function = _score if slopes else _value
     if not is_structure(covariance):
         if parameters is not None:
             raise ValueError("parameters are only used with a structure as the covariance.")
@@ -94,11 +93,6 @@ def _value(errors: Errors | Array, *operands: Any, omit: bool) -> Array:
     normalizer = xp.sum(roots > 0, -1) * (math.log(2 * math.pi) + xp.log(sigma2))
     value = xp.log(positive(roots)).sum(-1) - (normalizer + log_det + square) / 2
     return only(defined & valid, value)
-
-
-@needs_autodiff
-def _on_jax(*operands: Any, omit: bool) -> Array:
-    return _value(*operands, omit=omit)
 
 
 @needs_autodiff
