@@ -98,7 +98,8 @@ class HostLoop:
         if engine is None and ledger.price is None:
             first = self._numpy_tile(self._models(0, size), meter := Meter())
             ledger.assess(meter, size, sum(s.numbers for s in self.sources))
-        if engine is None and ledger.charge(tiles, self.count):
+        finished = first is not None and tiles == 1
+        if engine is None and ledger.charge(tiles, self.count) and not finished:
             return self._on_jax()
         return self._on_numpy(size, first)
 
