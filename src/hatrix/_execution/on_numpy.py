@@ -280,3 +280,8 @@ def level_values(values: np.ndarray, codes: np.ndarray) -> np.ndarray:
 
 
 running_max = np.maximum.accumulate
+
+
+def running_sums(values: np.ndarray, axis: int, from_end: bool = False) -> np.ndarray:
+    turned = axis if from_end else ()
+    return np.flip(np.cumsum(np.flip(values, turned), axis, values.dtype), turned)

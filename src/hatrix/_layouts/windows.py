@@ -21,10 +21,9 @@ def cut(values: Array, axis: int, window: int) -> tuple[Array, Array]:
 
 def window_sums(before: Array, current: Array, axis: int = 1) -> Array:
     """The sums over the windows that end in the current stretch."""
-    ahead = (slice(None),) * axis + (slice(None, 0, -1),)  # the later rows, from the last back
-    tails = xp.flip(xp.cumsum(before[ahead], axis, dtype=before.dtype), axis)
+    tails = ops.running_sums(before, axis, from_end=True)[(slice(None),) * axis + (slice(1, None),)]
     tails = xp.pad(tails, [(0, int(i == axis)) for i in range(tails.ndim)])
-    return tails + xp.cumsum(current, axis, dtype=current.dtype)
+    return tails + ops.running_sums(current, axis)
 
 
 def window_tangent(
