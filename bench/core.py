@@ -1,18 +1,16 @@
 """`hx.ols`: coefficients and standard errors, beside what users write today."""
 
 import sys
-import time
 
 import jax
 import jax.numpy as jnp
-import lineax
 import numpy as np
 import peers
 import statsmodels.api as sm
 from harness import check, heading, realistic, report, seconds
 
 SHAPES = [(100_003, 30, 3), (20_011, 100, 5), (5_003, 500, 7), (10_007, 200, 10)]
-SHAPES += [(5_003, 200, 14), (2_503, 500, 20), (503, 1000, 50)]
+SHAPES += [(5_003, 200, 14), (2_503, 500, 20), (503, 1000, 50), (101, 1000, 200)]
 
 
 def statsmodels(X, y):
@@ -20,50 +18,34 @@ def statsmodels(X, y):
     return fit.params, fit.bse
 
 
-def lineax_qr(X, y):
-    def one(X, y):
-        return lineax.linear_solve(lineax.MatrixLinearOperator(X), y, lineax.QR()).value
-
-    return jax.vmap(one)(X, y)
-
-
 def own_designs():
     for shape in SHAPES:
         X, y = realistic(*shape)
         work, ours = "{:,} × {} × {}".format(*shape), peers.hatrix(X, y)
-        check(ours, peers.numpy_normal(X, y))
+        check(ours, peers.numpy_tiled(X, y))
         check([a[0] for a in ours], statsmodels(X[0], y[0]))
-        loop = seconds(lambda X=X, y=y: list(map(statsmodels, X[:50], y[:50]))) * len(X) / 50
-        others = {"NumPy by hand": seconds(peers.numpy_normal, X, y), "statsmodels loop": loop}
+        loop = seconds(lambda X=X, y=y: list(map(statsmodels, X[:10], y[:10]))) * len(X) / 10
+        others = {"tiled NumPy": seconds(peers.numpy_tiled, X, y), "statsmodels loop": loop}
         report(f"{work}, NumPy", seconds(peers.hatrix, X, y), others)
 
         X, y = jnp.asarray(X), jnp.asarray(y)
-        named = {
-            "Cholesky by hand": peers.cholesky,
-            "vmap(lstsq)": peers.lstsq,
-            "lineax QR": lineax_qr,
-        }
-        jitted = {
-            name: jax.jit(f) for name, f in (named | {"reading the input": peers.read}).items()
-        }
-        for name in named:
-            found = jax.tree.leaves(jitted[name](X, y))
-            check(ours[: len(found)], found)
-        others = {name: seconds(f, X, y) for name, f in jitted.items()}
+        hand = jax.jit(peers.cholesky)
+        check(ours, hand(X, y))
+        others = {"Cholesky by hand": seconds(hand, X, y)}
         report(f"{work}, jit", seconds(jax.jit(peers.hatrix), X, y), others)
 
 
 def shared_design():
-    for n, p in [(50, 4), (200, 10)]:
+    for n, p in [(50, 4), (200, 10), (300, 30)]:
         X, rng = realistic(1, n, p)[0][0], np.random.default_rng(0)
         Y = rng.standard_normal((100_003, p)) / X.std(0).clip(1e-2) @ X.T
         Y += rng.standard_normal(Y.shape)
-        check(peers.hatrix(X, Y), peers.numpy_pinv(X, Y))
+        check(peers.hatrix(X, Y), peers.numpy_shared(X, Y))
         work = f"shared {n} × {p}, 100,003 responses"
         report(
             f"{work}, NumPy",
             seconds(peers.hatrix, X, Y),
-            {"NumPy pinv": seconds(peers.numpy_pinv, X, Y)},
+            {"tiled QR": seconds(peers.numpy_shared, X, Y)},
         )
         X, rows, columns = jnp.asarray(X), jnp.asarray(Y), jnp.asarray(Y.T.copy())
         lstsq = jax.jit(lambda X, Y: jnp.linalg.lstsq(X, Y)[:2])
@@ -119,10 +101,10 @@ def other_inputs():
     }
     for name, arrays in cases.items():
         with np.errstate(invalid="ignore"):
-            others = {"NumPy by hand": seconds(peers.numpy_normal, *arrays)}
+            others = {"tiled NumPy": seconds(peers.numpy_tiled, *arrays)}
         report(f"{name}, 20,011 × 100 × 5", seconds(peers.hatrix, *arrays), others)
-    check(peers.hatrix(X, y, weights=weights), peers.numpy_normal(X, y, weights))
-    others = {"NumPy by hand": seconds(peers.numpy_normal, X, y, weights)}
+    check(peers.hatrix(X, y, weights=weights), peers.numpy_tiled(X, y, weights))
+    others = {"tiled NumPy": seconds(peers.numpy_tiled, X, y, weights)}
     report(
         "weights, 20,011 × 100 × 5", seconds(lambda: peers.hatrix(X, y, weights=weights)), others
     )
@@ -143,33 +125,33 @@ def small_batches():
     for models in (1_009, 5_003):
         X, y = realistic(models, 100, 5)
         for work, design, name, peer in [
-            (f"{models:,} × 100 × 5", X, "NumPy by hand", peers.numpy_normal),
-            (f"shared 100 × 5, {models:,} responses", X[0], "NumPy pinv", peers.numpy_pinv),
+            (f"{models:,} × 100 × 5", X, "tiled NumPy", peers.numpy_tiled),
+            (f"shared 100 × 5, {models:,} responses", X[0], "tiled QR", peers.numpy_shared),
         ]:
             check(peers.hatrix(design, y), peer(design, y))
             others = {name: seconds(peer, design, y)}
             report(f"{work}, NumPy", seconds(peers.hatrix, design, y), others)
 
 
-def first_calls():
-    def first(function, *arrays):
-        start = time.perf_counter()
-        jax.block_until_ready(function(*arrays))
-        return time.perf_counter() - start
+def under_vmap():
+    X, y = map(jnp.asarray, realistic(20_011, 100, 5))
+    others = {"Cholesky by hand": seconds(jax.jit(peers.cholesky), X, y)}
+    report("20,011 × 100 × 5, jit of vmap", seconds(jax.jit(jax.vmap(peers.hatrix)), X, y), others)
 
-    for shape in [(3_001, 61, 6), (101, 401, 200)]:
-        arrays = realistic(*shape)
-        on_device = [jnp.asarray(a) for a in arrays]
-        others = {"Cholesky by hand": first(jax.jit(peers.cholesky), *on_device)}
-        work = "first call, {:,} × {} × {}".format(*shape)
-        report(f"{work}, NumPy", first(peers.hatrix, *arrays), others)
-        report(f"{work}, jit", first(jax.jit(peers.hatrix), *on_device), others)
+
+def redundant_dummy():
+    X, y = realistic(20_011, 100, 4)
+    dummies = np.eye(3)[np.random.default_rng(0).integers(0, 3, y.shape)]
+    full, reduced = (np.concatenate([X, dummies[..., k:]], -1) for k in (0, 1))
+    others = {"hatrix without it": seconds(peers.hatrix, reduced, y)}
+    report("a redundant dummy, 20,011 × 100 × 7", seconds(peers.hatrix, full, y), others)
 
 
 def main():
     heading("Least squares")
     parts = own_designs, shared_design, gradients, hard_batches, other_inputs, small_batches
-    for part in (*parts, first_calls):
+    parts += under_vmap, redundant_dummy
+    for part in parts:
         if part.__name__ in sys.argv or len(sys.argv) == 1:
             part()
 

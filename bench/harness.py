@@ -2,12 +2,19 @@
 
 import os
 import platform
+import subprocess
+import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import numpy as np
+from threadpoolctl import ThreadpoolController
+
+from hatrix._execution import cores, ledger
 
 jax.config.update("jax_enable_x64", True)
+POOL, BLAS = ThreadPoolExecutor(cores()), ThreadpoolController()
 
 
 def realistic(models, n, p, seed=0, dtype=np.float64):
@@ -24,7 +31,15 @@ def realistic(models, n, p, seed=0, dtype=np.float64):
 
 
 def seconds(function, *args, budget=0.6):
-    """The best time of at least three calls, after one that compiles."""
+    """The best time of at least three calls, once hatrix has compiled all that it ever would."""
+    charge, ledger.Account.charge = ledger.Account.charge, lambda *_: True
+    try:
+        return _best(function, args, budget)
+    finally:
+        ledger.Account.charge = charge
+
+
+def _best(function, args, budget):
     jax.block_until_ready(function(*args))
     times, begun = [], time.perf_counter()
     while len(times) < 3 or time.perf_counter() - begun < budget:
@@ -32,6 +47,21 @@ def seconds(function, *args, budget=0.6):
         jax.block_until_ready(function(*args))
         times.append(time.perf_counter() - start)
     return min(times)
+
+
+def tiled(function, *arrays, nbytes=1 << 20):
+    """A NumPy peer at its best: on tiles of 1 MB, with a thread for each core and one of BLAS."""
+    step = max(1, nbytes // arrays[0][0].nbytes)
+    tiles = ([a[i : i + step] for a in arrays] for i in range(0, len(arrays[0]), step))
+    with BLAS.limit(limits=1):
+        parts = list(POOL.map(lambda tile: function(*tile), tiles))
+    return jax.tree.map(lambda *each: np.concatenate(each), *parts)
+
+
+def in_fresh_process(script, *words, times=3):
+    """The least of the seconds that a script prints, in a new process each time."""
+    command = [sys.executable, script, *map(str, words)]
+    return min(float(subprocess.check_output(command)) for _ in range(times))
 
 
 def check(ours, theirs, rtol=1e-5):

@@ -1,11 +1,9 @@
 """p-values, ANOVA, robust errors and diagnostics."""
 
 import numpy as np
-import pandas as pd
 import statsmodels.api as sm
-import statsmodels.formula.api as smf
-from harness import check, heading, realistic, report, seconds
-from scipy.special import stdtr
+from harness import check, heading, realistic, report, seconds, tiled
+from scipy.special import fdtrc, stdtr
 
 import hatrix as hx
 
@@ -22,7 +20,7 @@ def pvalues():
     Y += rng.standard_normal(Y.shape)
     t = -np.abs(hx.ols(X, Y).tvalue)
     check(hx.ols(X, Y).pvalue, 2 * stdtr(95, t), 1e-9)
-    others = {"scipy stdtr, p-values alone": seconds(stdtr, 95, t)}
+    others = {"tiled SciPy, p-values alone": seconds(tiled, lambda t: stdtr(95, t), t)}
     report("200,000 fits and their p-values", seconds(lambda: hx.ols(X, Y).pvalue), others)
 
 
@@ -34,16 +32,19 @@ def anova():
     X, y = hx.add_intercept(np.concatenate([A, B, both], -1)), 50 + a + rng.standard_normal(a.shape)
     terms = {"a": [1, 2], "b": [3, 4, 5], "a:b": range(6, 12)}
 
-    def theirs(a, b, y):
-        fit = smf.ols("y ~ C(a) * C(b)", pd.DataFrame({"a": a, "b": b, "y": y})).fit()
-        return sm.stats.anova_lm(fit, typ=2)["PR(>F)"].to_numpy()[:3]
+    def theirs(X, y):
+        """Like hatrix, it is given the design, and compares nested fits."""
+        main, whole = (sm.OLS(y, X[:, :k]).fit() for k in (6, 12))
+        others = (sm.OLS(y, X[:, columns]).fit() for columns in ([0, 3, 4, 5], [0, 1, 2]))
+        gains = [fit.ssr - main.ssr for fit in others] + [main.ssr - whole.ssr]
+        return fdtrc([2, 3, 6], whole.df_resid, np.divide(gains, [2, 3, 6]) / whole.scale)
 
     def ours():
         return hx.anova(hx.ols(X, y), terms).pvalue
 
     full = np.flatnonzero(hx.ols(X, y).rank == 12)
-    check(ours()[full[0]], theirs(a[full[0]], b[full[0]], y[full[0]]))
-    others = {"statsmodels loop": loop(theirs, a[full], b[full], y[full])}
+    check(ours()[full[0]], theirs(X[full[0]], y[full[0]]))
+    others = {"statsmodels loop": loop(theirs, X[full], y[full])}
     report("Type II ANOVA, 10,000 layouts of 3 × 4", seconds(ours), others)
 
 
@@ -69,7 +70,7 @@ def robust_and_influence():
     ours, found = hx.ols(X, y, cov="HC3").stderr, hx.influence(X[0], y[0])
     check([ours, ours[0]], [numpy_hc3(X, y), hc3(X[0], y[0])])
     check([found.rstudent, found.cooks_distance, found.dfbetas], influence(X[0], y[0]))
-    others = {"statsmodels loop": loop(hc3, X, y), "NumPy by hand": seconds(numpy_hc3, X, y)}
+    others = {"statsmodels loop": loop(hc3, X, y), "tiled NumPy": seconds(tiled, numpy_hc3, X, y)}
     report("HC3, 10,000 × 100 × 5", seconds(lambda: hx.ols(X, y, cov="HC3").stderr), others)
     others = {"statsmodels loop": loop(influence, X, y)}
     report("influence, 10,000 × 100 × 5", seconds(hx.influence, X, y), others)

@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+from harness import tiled
 from jax.scipy.linalg import solve
 
 import hatrix as hx
@@ -23,13 +24,22 @@ def numpy_normal(X, y, weights=None):
     return coef, np.sqrt(variance[:, None] * np.einsum("bii->bi", inverse))
 
 
-def numpy_pinv(X, Y):
-    pinv = np.linalg.pinv(X)
-    coef = Y @ pinv.T
-    e = coef @ X.T
-    e -= Y
-    variance = np.einsum("bn,bn->b", e, e) / (X.shape[0] - X.shape[1])
-    return coef, np.sqrt(variance[:, None] * (pinv * pinv).sum(1))
+def numpy_tiled(*arrays):
+    return tiled(numpy_normal, *arrays)
+
+
+def numpy_shared(X, Y):
+    """QR once, and RSS by subtraction."""
+    Q, R = np.linalg.qr(X)
+    inverse = np.linalg.inv(R)
+    unit = np.sqrt((inverse * inverse).sum(1) / (X.shape[0] - X.shape[1]))
+
+    def tile(Y):
+        effects = Y @ Q
+        rss = np.vecdot(Y, Y) - np.vecdot(effects, effects)
+        return effects @ inverse.T, np.sqrt(rss)[:, None] * unit
+
+    return tiled(tile, Y)
 
 
 @jax.vmap
