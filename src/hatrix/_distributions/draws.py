@@ -83,9 +83,9 @@ def _quarter_sine(x: Array) -> Array:
 def _normal_pair(first: Array, second: Array) -> tuple[Array, Array]:
     """Box and Muller's transform, with an angle on half the circle and a radius of either sign."""
     radius = xp.sqrt(xp.abs(2 * xp.log(_uniform(first))))
-    radius = ops.once(xp.where(first & 1 == 1, radius, -radius))
+    signed = ops.once(xp.where(first & 1 == 1, radius, -radius))
     angle = second.astype(xp.int32).astype(xp.float32) * 2.0**-31
-    pair = radius * _quarter_sine(angle), radius * _quarter_sine(1 - xp.abs(angle))
+    pair = signed * _quarter_sine(angle), signed * _quarter_sine(1 - xp.abs(angle))
     return ops.once(pair[0]), ops.once(pair[1])
 
 

@@ -38,7 +38,7 @@ class Observed(NamedTuple):
 
 def extremity(along: Array, sign: int) -> Array:
     """From the tested effects on axis 0: their square, with its sign in a one-sided test."""
-    return sign * along[0] * abs(along[0]) if sign else total(along * along)
+    return sign * along[0] * xp.abs(along[0]) if sign else total(along * along)
 
 
 def count_shuffles(
@@ -73,7 +73,7 @@ def _count(
 ) -> tuple[Array, ...]:
     """The arrays have an axis g of groups, and an axis m of their members."""
     (Q, basis, used), (threshold, residuals, ratio) = ops.stop_gradient((tested, observed))
-    flips, limit, Q = table.dtype == np.int8, threshold * abs(threshold), Q.mT
+    flips, limit, Q = table.dtype == np.int8, threshold * xp.abs(threshold), Q.mT
 
     def moved(rows: Array) -> Array:
         return rows[:, None] if used is None else shuffles.among(rows[:, None], used[:, :, None])
@@ -108,7 +108,9 @@ def _count(
 
 def _as_f(square: Array, ratio: Array) -> Array:
     """F, with the sign of a one-sided test, from the squared correlation."""
-    return xp.where(square == -xp.inf, square, ratio * square / xp.maximum(1 - abs(square), 1e-30))
+    return xp.where(
+        square == -xp.inf, square, ratio * square / xp.maximum(1 - xp.abs(square), 1e-30)
+    )
 
 
 def _maxima(extremes: Array) -> tuple[Array, Array]:
@@ -118,7 +120,7 @@ def _maxima(extremes: Array) -> tuple[Array, Array]:
 
 def _pvalues(own: tuple[Observed, Array], ordered: Array) -> tuple[Array, Array]:
     ((threshold, _, ratio), exceeded), reps = own, ordered.shape[1]
-    limit = _as_f(threshold * abs(threshold), ratio)
+    limit = _as_f(threshold * xp.abs(threshold), ratio)
     if len(ordered) == 1:
         beyond = reps - xp.searchsorted(ordered[0], limit)
     else:
@@ -128,4 +130,4 @@ def _pvalues(own: tuple[Observed, Array], ordered: Array) -> tuple[Array, Array]
 
 
 def _statistic(F: Array, *, t: bool) -> Array:
-    return only(-xp.inf < F, xp.sign(F) * xp.sqrt(abs(F)) if t else F)
+    return only(-xp.inf < F, xp.sign(F) * xp.sqrt(xp.abs(F)) if t else F)

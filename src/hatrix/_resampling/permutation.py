@@ -209,7 +209,7 @@ def _observe(
     # A shuffle that ties with the data counts, whatever the rounding.
     rounding = 1e-13 + 8 * EPSILON * xp.minimum(magnification(solution), MAGNIFIED)
     observed = Observed(
-        only(defined, xp.sign(square) * root(abs(square)) - rounding),
+        only(defined, xp.sign(square) * root(xp.abs(square)) - rounding),
         xp.where(defined[:, None], residuals / size, 0),
         xp.where(defined, 1.0 * solution.df_resid / positive(hypothesis.df[:, 0]), 0),
     )

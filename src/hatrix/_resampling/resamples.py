@@ -91,7 +91,7 @@ def resample(
 
 
 def _ratio(shifts: Array, errors: Array) -> Array:
-    return abs(shifts) / positive(xp.maximum(errors, abs(shifts) / wild.HUGE))
+    return xp.abs(shifts) / positive(xp.maximum(errors, xp.abs(shifts) / wild.HUGE))
 
 
 def _residual(

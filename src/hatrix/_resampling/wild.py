@@ -57,7 +57,7 @@ def unit_scores(
         leverage, pinned = leverages(block._replace(weights=None), Q)
         deleted = plain * xp.where(pinned, 0, 1 / positive(1 - leverage))[..., None]
         readers = ops.einsum("bnp,bmp->bnm", Q, directions)
-        shares, unseen = readers[..., None] * Q[:, :, None], pinned[..., None] * abs(readers)
+        shares, unseen = readers[..., None] * Q[:, :, None], pinned[..., None] * xp.abs(readers)
     else:
         S = add_up(Q[..., None] * Q[:, :, None], codes, slots)
         half = whitener(((1 + _RIDGE) * xp.eye(p) - S).reshape(-1, p, p))[0].reshape(S.shape)
@@ -91,7 +91,7 @@ def padding(basis: Array) -> Array:
 
 def six_point(scores: Array, shares: Array, basis: Array, table: Array) -> Array:
     """`resampled` with the weights ±√½, ±1 and ±√1½, for a table of `signed_thirds`."""
-    weights = xp.sign(table) * xp.sqrt(abs(table).astype(float) / 2)
+    weights = xp.sign(table) * xp.sqrt(xp.abs(table).astype(float) / 2)
     return resampled(scores[:, :FEW], shares[:, :FEW], basis, weights)
 
 

@@ -192,11 +192,11 @@ def _test(
     defined = defined & (xp.all(L[..., 0] == 0, -1) & ~solution.aliased.any(-1) if random else True)
     L, coef, value, margin = map(finite, (L, coef, value, margin[:, None]))
     unit = root(positive(finite(sigma2)) * (1 if random else positive(solution.nobs)))[:, None]
-    rounding = 4 * np.finfo(precision()).eps * (row_products(abs(L), abs(coef)) + margin)
+    rounding = 4 * np.finfo(precision()).eps * (row_products(xp.abs(L), xp.abs(coef)) + margin)
 
     def distance(sign: int) -> Array:
         gap = sign * (row_products(L, coef) - value) + margin
-        gap = gap - ops.stop_gradient(xp.where(abs(gap) <= rounding, gap, 0))
+        gap = gap - ops.stop_gradient(xp.where(xp.abs(gap) <= rounding, gap, 0))
         along = linear_hypothesis(design, L, -gap, rows).along[:, 0] / unit
         return along[:, 0] if L.shape[1] == 1 else length(along)
 
@@ -239,7 +239,7 @@ def _sample_size(
     """Double the number of steps until the power is enough, then bisect."""
     test, alpha, goal = ops.stop_gradient((test, alpha, goal))
     size = 1.0 if step is None else step.astype(float)
-    defined = (test.df > 0) & (abs(alpha - 0.5) < 0.5) & (abs(goal - 0.5) < 0.5)
+    defined = (test.df > 0) & (xp.abs(alpha - 0.5) < 0.5) & (xp.abs(goal - 0.5) < 0.5)
     false = test.near != 0 if alternative == "two-sided" else test.near > 0
 
     def unsettled(low: Array, high: Array) -> Array:
