@@ -1,5 +1,4 @@
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
@@ -143,8 +142,7 @@ def test_transformations_with_traced_labels():
     w, step = rng.uniform(0.5, 2, len(y)), rng.normal(size=len(y))
 
     def logp(x, g):
-        design = jnp.column_stack([X[:, 0], x, X[:, 2]]) if isinstance(x, jax.Array) else None
-        design = np.column_stack([X[:, 0], x, X[:, 2]]) if design is None else design
+        design = X * [1, 0, 1] + x[:, None] * np.array([0, 1, 0])
         return hx.ols(design, y, weights=w, clusters=g).log_pvalue[1]
 
     labels = np.stack([g, np.where(g == 4, 3, g)]) * 7.5
@@ -152,6 +150,17 @@ def test_transformations_with_traced_labels():
     for value, slope, own in zip(values, slopes, labels, strict=True):
         ahead, behind = (logp(X[:, 1] + h * step, own) for h in (1e-5, -1e-5))
         agree([value, slope @ step], [logp(X[:, 1], own), (ahead - behind) / 2e-5], 1e-6)
+
+
+def test_inside_a_study():
+    X, _, g, _ = sample([5] * 6, 2)
+
+    def replicate(key):
+        y = jax.random.normal(key, g.shape)
+        return y, hx.ols(X, y, clusters=g).pvalue
+
+    Y, found = hx.simulate(replicate, 4)
+    agree([found], [hx.ols(X, Y, clusters=g).pvalue])
 
 
 OPTIONS = [

@@ -57,6 +57,8 @@ def read_absorbed(absorb: Any, problem: Problem) -> list[Factor]:
                 f"{name} must have shape ({problem.shape[0]},), a label for each row, but got "
                 f"{np.shape(labels)}. Pass several factors as a list, absorb=[firm, year]."
             )
+        if is_traced(labels) and np.dtype(jax.numpy.result_type(labels)).kind == "f":
+            raise TypeError(f"Traced labels in {name} must be integers, as floats may be missing.")
     factors = [read_factor(labels, problem, name) for name, labels in named.items()]
     return sorted(factors, key=lambda factor: -factor.count)
 

@@ -117,7 +117,7 @@ def usable(weights: Array | None) -> Array | None:
 
 
 def make_dummies(weights: Array | None, *codes: Array, counts: tuple[int, ...]) -> Dummies:
-    weights, codes = ops.stop_gradient(usable(weights)), tuple(xp.maximum(c, 0) for c in codes)
+    weights = ops.stop_gradient(usable(weights))
     each = xp.ones(codes[0].shape) if weights is None else weights
     if len(codes) == 2 and counts[0] * counts[1] <= min(4 * each.shape[-1], 1 << 30):
         cells = Levels(codes[0] * counts[1] + codes[1], counts[0] * counts[1]).sums(each)
