@@ -33,19 +33,19 @@ def for_covariance(
                 'cov="cluster".'
             )
         # A factor within the clusters changes nothing. Others tie the clusters' residuals together.
-        inside = [_is_nested(factor, clusters[0]) for factor in factors]
-        nested, across = ([f for f, i in zip(factors, inside) if i == k] for k in (True, False))  # noqa: B905
+        nested = [factor for factor in factors if _is_nested(factor, clusters[0])]
+        across = [factor for factor in factors if all(factor is not f for f in nested)]
         if can_expand(across):
             return robust, expanded(rows, across, nested) if across else ABSENT
         if chosen:
             raise ValueError(
-                f"CR2 needs a column for each of the {sum(f.count for f in across):,} absorbed "
+                f"CR2 needs a column for each of the {sum(f.size for f in across):,} absorbed "
                 'levels that cut across the clusters, which are too many. Pass cov="cluster".'
             )
         robust = robust._replace(kind="cluster")
     if robust.kind == "cluster":
         both = [*factors, *clusters[:2]]
-        counts = tuple(factor.count for factor in factors)
+        counts = tuple(factor.size for factor in factors)
         return robust, prepare(_counted, problem.weights, *(f.codes for f in both), counts=counts)
     if robust.kind in ("HC2", "HC3"):
         first, *rest = factors
@@ -57,15 +57,16 @@ def for_covariance(
         others = expanded(rows, rest, [first]) if rest else ABSENT
         operands = first.codes, others
         return robust, prepare_on_rows(
-            _leverage, design_of(solved), rows, *operands, count=first.count
+            _leverage, design_of(solved), rows, *operands, count=first.size
         )
     return robust, ABSENT
 
 
 def _is_nested(factor: Factor, clusters: Factor) -> bool:
-    owners = np.zeros(factor.count, np.int32)
-    owners[factor.fixed] = clusters.fixed
-    return bool(np.all(owners[factor.fixed] == clusters.fixed))
+    owners = np.zeros(factor.size, np.int32)
+    levels, labels = factor.codes.value, clusters.codes.value.ravel()
+    owners[levels] = labels
+    return bool(np.all(owners[levels] == labels))
 
 
 def _counted(weights: Any, *codes: Array, counts: tuple[int, ...]) -> Array:
@@ -73,14 +74,17 @@ def _counted(weights: Any, *codes: Array, counts: tuple[int, ...]) -> Array:
 
     That is one for the constant, and all but one level of each factor not within clusters.
     """
-    used, counted = xp.ones(codes[0].shape, bool) if weights is None else weights > 0, 1
+    used, counted = (
+        xp.ones(codes[0].shape, bool) if weights is None else weights > 0,
+        xp.ones(1, int),
+    )
     for own, count in zip(codes, counts, strict=False):
         levels, nested = Levels(own, count), xp.zeros(1, bool)
         for clusters in codes[len(counts) :]:
             owners = ops.level_maxima(xp.where(used, clusters + 1, 0), own, count)
             nested = nested | xp.all(~used | (levels.at_rows(owners) == clusters + 1), -1)
         counted = counted + xp.where(nested, 0, xp.sum(owners > 0, -1) - 1)
-    return xp.asarray(counted)
+    return counted
 
 
 def _leverage(_: Solution, block: Block, codes: Array, others: Any, *, count: int) -> Array:

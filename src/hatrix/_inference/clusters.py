@@ -8,7 +8,7 @@ residuals then say nothing of that direction's variance, and tests that involve 
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -30,7 +30,7 @@ from hatrix._kernel import (
 from hatrix._layouts import Levels
 
 Sizes = tuple[tuple[int, int], ...]
-"""The `count` and `most` of each `Factor`."""
+"""The `size` and `most` of each `Factor`."""
 
 
 class Clustered(Sandwich):
@@ -226,5 +226,5 @@ def cr2(
         constant = weighted_sums(Q, block.row_weights)[0]
         return Meat(ops.einsum("bgi,bgj->bij", scores, scores), blind, count - 1, constant)
 
-    kept = _sampling(classes, sizes[0][1]) if sampling else None
+    kept: Any = _sampling(classes, sizes[0][1]) if sampling else None
     return sandwich(solution, block, meat, functools.partial(SmallSample, sampling=kept))

@@ -107,7 +107,7 @@ def _small_sample(
 ) -> tuple[Any, Any]:
     """CR2. What its df need is kept once for responses that share a design."""
     codes, sizes = clusters.fixed if alike else None, (clusters[1:],)
-    tables = ABSENT if codes is None else Operand(by_level(codes, clusters.count))
+    tables = ABSENT if codes is None else Operand(by_level(codes, clusters.size))
     in_order = codes is not None and np.array_equal(tables.value[0].ravel(), np.arange(len(codes)))
     options = {"sizes": sizes, "in_order": in_order}
     layout = clusters.codes, tables, others

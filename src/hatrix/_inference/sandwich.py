@@ -49,7 +49,7 @@ class Sandwich(Covariance):
         """Of unit or zero `directions (b, k, p)`, and whether they stand out from rounding."""
         framed = ops.einsum("bki,bij->bkj", directions, self.frame)
         variance = _quadratic(framed, self.meat)
-        noise = 4096 * EPSILON * _quadratic(abs(framed), abs(self.meat)) + self.floor[:, None]
+        noise = 4096 * EPSILON * _quadratic(xp.abs(framed), xp.abs(self.meat)) + self.floor[:, None]
         # A perfect fit has no variance in any direction, and is flagged as that.
         clear = (variance > noise) | (solution.rss == 0)[:, None] | xp.all(directions == 0, -1)
         return variance, clear & (_quadratic(directions, self.blind) <= UNSEEN)
@@ -185,7 +185,7 @@ def heteroskedastic(
 
     def meat(Q: Array, mixture: Array | None, pulls: Array) -> Meat:
         squares, p = pulls * pulls, Q.shape[-1]
-        blind = xp.zeros((1, p, p))
+        blind: Array = xp.zeros((1, p, p))
         if kind in ("HC2", "HC3"):
             leverage = ops.once(leverages(block, Q)[0] + (0 if absorbed is None else absorbed))
             pinned = leverage > 1 - 1e-10

@@ -60,7 +60,7 @@ def read_absorbed(absorb: Any, problem: Problem) -> list[Factor]:
         if is_traced(labels) and np.dtype(jax.numpy.result_type(labels)).kind == "f":
             raise TypeError(f"Traced labels in {name} must be integers, as floats may be missing.")
     factors = [read_factor(labels, problem, name) for name, labels in named.items()]
-    return sorted(factors, key=lambda factor: -factor.count)
+    return sorted(factors, key=lambda factor: -factor.size)
 
 
 def solve_absorbed(
@@ -93,7 +93,7 @@ def can_expand(factors: Sequence[Factor]) -> bool:
     if any(factor.fixed is None for factor in factors):
         return False
     n = max((factor.codes.value.size for factor in factors), default=0)
-    levels = sum(factor.count for factor in factors)
+    levels = sum(factor.size for factor in factors)
     return n * levels <= 1 << 25 and n * levels**2 <= 1 << 32
 
 
@@ -101,7 +101,7 @@ def expanded(problem: Problem, factors: Sequence[Factor], absorbed: Sequence[Fac
     """The dummies of some factors with others `absorbed`, and their solution as a design."""
     weights = problem.weights
     columns = [
-        f.codes.value[:, None] == np.arange(min(k + len(absorbed), 1, f.count - 1), f.count)
+        f.codes.value[:, None] == np.arange(min(k + len(absorbed), 1, f.size - 1), f.size)
         for k, f in enumerate(factors)
     ]
     D = data(np.concatenate(columns, 1), 2, problem.dtype)
@@ -135,7 +135,7 @@ def _less(y: Array, offset: Array) -> Array:
 
 
 def _dummies(weights: Operand, factors: Sequence[Factor]) -> Operand:
-    counts = tuple(factor.count for factor in factors)
+    counts = tuple(factor.size for factor in factors)
     return prepare(make_dummies, weights, *(factor.codes for factor in factors), counts=counts)
 
 

@@ -70,11 +70,13 @@ class Dummies(NamedTuple):
         def times(effects: list[Array]) -> list[Array]:
             """By the others' block, with the first factor taken out."""
             if self.cells is not None:
-                (taken,) = into_others(self.means([into_first(effects)])[0])
-                return [(1 + RIDGE) * self.totals[1] * effects[0] - taken]
+                taken = into_others(self.means([into_first(effects)])[0])
+                return [(1 + RIDGE) * self.totals[1] * effects[0] - taken[0]]
             rows = self.at_rows(effects, 1)
             taken = into_others(self.means([first.sums(self.weighted(rows))])[0], rows)
-            return [RIDGE * t * e - a for t, e, a in zip(self.totals[1:], effects, taken)]  # noqa: B905
+            return [
+                RIDGE * t * e - a for t, e, a in zip(self.totals[1:], effects, taken, strict=True)
+            ]
 
         def step(state: tuple) -> tuple:
             count, effects, left, direction, size = state
@@ -124,7 +126,8 @@ def make_dummies(weights: Array | None, *codes: Array, counts: tuple[int, ...]) 
         cells = cells.reshape(-1, *counts)
         totals = ops.einsum("bij,j->bi", cells, xp.ones(counts[1])), cells.sum(1)
         return Dummies(codes, weights, totals, cells)
-    return Dummies(codes, weights, tuple(Levels(*f).sums(each) for f in zip(codes, counts)), None)  # noqa: B905
+    factors = map(Levels, codes, counts)
+    return Dummies(codes, weights, tuple(factor.sums(each) for factor in factors), None)
 
 
 def residualize(column: Array, dummies: Dummies) -> tuple[Array, Array, Array]:
@@ -167,7 +170,7 @@ def residualize(column: Array, dummies: Dummies) -> tuple[Array, Array, Array]:
 
 def dummy_rank(dummies: Dummies) -> Array:
     """`(b,)`: the rank of D for one or two factors, and an upper bound for more."""
-    rank = sum(xp.sum(total > 0, -1, dtype=np.int32) for total in dummies.totals)
+    rank: Any = sum(xp.sum(total > 0, -1, dtype=np.int32) for total in dummies.totals)
     for j in range(1, len(dummies.codes)):
         rank = rank - functools.reduce(xp.maximum, (_pieces(dummies, i, j) for i in range(j)))
     return xp.asarray(rank)
@@ -176,12 +179,12 @@ def dummy_rank(dummies: Dummies) -> Array:
 def _pieces(dummies: Dummies, i: int, j: int) -> Array:
     """The connected sets of two factors' levels. Each takes the name of its last level of j."""
     one, two, present = dummies.factors[i], dummies.factors[j], dummies.totals[j] > 0
-    index = xp.arange(two.count, dtype=np.int32)
+    index = xp.arange(two.size, dtype=np.int32)
 
     def through(source: Levels, target: Levels, names: Array) -> Array:
         rows = source.at_rows(names)
         rows = rows if dummies.weights is None else xp.where(dummies.weights > 0, rows, 0)
-        return ops.level_maxima(rows, target.codes, target.count)
+        return ops.level_maxima(rows, target.codes, target.size)
 
     def count(names: Array) -> Array:
         return xp.sum(present & (names == index), -1, dtype=np.int32)
@@ -190,7 +193,7 @@ def _pieces(dummies: Dummies, i: int, j: int) -> Array:
         names = state[0]
         new = xp.maximum(names, through(one, two, through(two, one, names)))
         # A level passes the news to the one it is named after, so that long chains take few steps.
-        new = xp.maximum(new, ops.level_maxima(new, names, two.count))
+        new = xp.maximum(new, ops.level_maxima(new, names, two.size))
         new = ops.fori_loop(0, 4, lambda _, a: ops.level_values(a, a), new)
         return new, xp.any(new != names) & xp.any(count(new) > 1)
 

@@ -20,13 +20,13 @@ from hatrix._layouts.problem import Problem, per_row
 
 
 class Factor(NamedTuple):
-    """`codes (..., n)` below `count`, of which no model has more than `most` different ones.
+    """`codes (..., n)` below `size`, of which no model has more than `most` different ones.
 
     A traced label that is NaN has the code −1.
     """
 
     codes: Operand
-    count: int
+    size: int
     most: int
 
     @property
@@ -40,8 +40,8 @@ class Factor(NamedTuple):
         codes = self.fixed
         if codes is None or is_traced(groups):
             return self
-        cells = np.unique(groups.astype(np.int64) * self.count + codes)
-        return self._replace(most=min(self.most, int(np.bincount(cells // self.count).max()) + 1))
+        cells = np.unique(groups.astype(np.int64) * self.size + codes)
+        return self._replace(most=min(self.most, int(np.bincount(cells // self.size).max()) + 1))
 
     def in_windows(self, window: int) -> "Factor":
         """For models that each have consecutive rows, and perhaps rows with the code 0."""
@@ -73,7 +73,7 @@ def read_factor(labels: ArrayLike, problem: Problem, name: str) -> Factor:
 
 def is_several(labels: Any) -> bool:
     """Whether this is a list or tuple of label arrays, and not itself one."""
-    first = labels[0] if isinstance(labels, list | tuple) and labels else None
+    first: Any = labels[0] if isinstance(labels, list | tuple) and labels else None
     return isinstance(first, list | tuple | range) or np.ndim(first) > 0
 
 
@@ -99,15 +99,15 @@ def crossed(one: Factor, two: Factor) -> Factor:
     a, b = one.codes.value, two.codes.value
     if is_traced(a, b):
         return Factor(data(renumber(a, b), 1), a.shape[-1], a.shape[-1])
-    cells, codes = encode(a.astype(np.int64) * two.count + b, "cells")
+    cells, codes = encode(a.astype(np.int64) * two.size + b, "cells")
     return Factor(data(codes.astype(np.int32), 1), len(cells), min(len(cells), a.shape[-1]))
 
 
 class Levels(NamedTuple):
-    """A factor inside a tile function: `codes (b, m)` below `count`. Its b may be 1."""
+    """A factor inside a tile function: `codes (b, m)` below `size`. Its b may be 1."""
 
     codes: Array
-    count: int
+    size: int
 
     @staticmethod
     def of(codes: Array, count: int, most: int) -> "Levels":
@@ -116,11 +116,11 @@ class Levels(NamedTuple):
         return Levels(codes, count) if count <= most else Levels(renumber(codes), most)
 
     def sums(self, values: Array) -> Array:
-        """`(b, count, ...)` from `values (b, m, ...)`."""
-        return ops.level_sums(values, self.codes, self.count)
+        """`(b, size, ...)` from `values (b, m, ...)`."""
+        return ops.level_sums(values, self.codes, self.size)
 
     def at_rows(self, values: Array) -> Array:
-        """`(b, m)` from `values (b, count)`."""
+        """`(b, m)` from `values (b, size)`."""
         return ops.level_values(values, self.codes)
 
 
