@@ -4,7 +4,7 @@ The residuals of the model under the hypothesis are shuffled, and the whole mode
 """
 
 from collections.abc import Callable
-from typing import Literal, TypeAlias, get_args
+from typing import Any, Literal, TypeAlias, get_args
 
 import jax
 import numpy as np
@@ -148,12 +148,12 @@ def permutation_test(
             table = shuffles.table(kind, key, numbers, Operand(units)).value
         return count_shuffles(tested, found.holding(observed), table, sign)
 
-    flip = method == "flip"
+    flip: Any = method == "flip"
     if method == "auto":
         flip = on_rows(_needs_flips, *alone, *given, Operand(permuted), slots=slots).any()
-    results = _either(flip, test) if is_traced(flip) else test(bool(flip))
-    statistic = namespace(results).asarray(rounded(statistic, results[0].dtype))
-    return PermutationTest(statistic, *results, solved.value.status)
+    pvalue, fwer_pvalue, null_max = _either(flip, test) if is_traced(flip) else test(bool(flip))
+    statistic = namespace(pvalue).asarray(rounded(statistic, pvalue.dtype))
+    return PermutationTest(statistic, pvalue, fwer_pvalue, null_max, solved.value.status)
 
 
 def _either(flip: Array, test: Callable) -> tuple[Array, ...]:

@@ -112,16 +112,16 @@ def _test(
         return (reached + 1.0) / (statistics.shape[1] + 1)
 
     imposed = scores.plain + ops.einsum("bgkp,bk->bgp", scores.shares, along)
-    imposed, free, *design = ops.stop_gradient(
+    imposed, free, shares, whole = ops.stop_gradient(
         (imposed, scores.deleted, scores.shares, hypothesis.basis)
     )
     found = wild.by_count(
         G,
         slots,
         lambda: xp.maximum(
-            *(pvalue(wild.six_point(s, *design, tables[0])) for s in (imposed, free))
+            *(pvalue(wild.six_point(s, shares, whole, tables[0])) for s in (imposed, free))
         ),
-        lambda: pvalue(wild.resampled(imposed, *design, tables[1])),
+        lambda: pvalue(wild.resampled(imposed, shares, whole, tables[1])),
     )
     factor = (G - 1.0) / positive(G) * solution.df_resid / positive(solution.nobs - 1.0)
     F = factor * observed / positive(df)

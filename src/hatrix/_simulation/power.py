@@ -119,7 +119,7 @@ def sample_size(
     truth = read_truth(X, coef, sigma2, weights)
     test, step = _read_test(truth, L, value, alternative, margin, covariance), ABSENT
     if truth.n is None:
-        V = data(*as_arrays(covariance=covariance), 2, test.dtype)
+        V = data(as_arrays(covariance=covariance)[0], 2, test.dtype)
         step = prepare(growth_step, truth.problem.X, truth.problem.weights, V)
     rates = _read_rates(test, alpha=alpha, power=power)
     return execute(_sample_size, test, *rates, step, alternative=alternative)
