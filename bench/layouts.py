@@ -1,13 +1,16 @@
 """Missing values, groups, scans, windows, streams and xarray."""
 
+import os
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import peers
 import polars as pl
 import polars_ds
 import xarray as xr
 from harness import check, heading, realistic, report, seconds
-from scipy.special import stdtr
 from statsmodels.regression.rolling import RollingOLS
+from threadpoolctl import threadpool_limits
 
 import hatrix as hx
 
@@ -71,21 +74,35 @@ def groups():
 def scan():
     G, Y, X = genotypes()
 
-    def by_hand():
+    def by_hand(size=128):
+        """Tiles of 1 MB, a thread for each core, and one matrix product for each tile."""
         Q = np.linalg.qr(X)[0]
-        g, e = G.astype(float), Y - Y @ Q @ Q.T
-        g -= g @ Q @ Q.T
-        squares, cross = np.einsum("mn,mn->m", g, g), e @ g.T
-        coef = cross / squares
-        return coef, np.sqrt(((e * e).sum(1)[:, None] - coef * cross) / 989 / squares)
+        e = Y - Y @ Q @ Q.T
+        readers = np.hstack([Q, (e / np.linalg.norm(e, axis=1, keepdims=True)).T])
+        t = np.empty((len(G), len(Y)))
 
-    def with_pvalues():
-        return 2 * stdtr(989, -np.abs(np.divide(*by_hand())))
+        def tile(start):
+            g = G[start : start + size].astype(float)
+            found = g @ readers
+            own, cross = found[:, :10], found[:, 10:]
+            squares = (np.vecdot(g, g) - np.vecdot(own, own))[:, None]
+            t[start : start + size] = cross * np.sqrt(989 / (squares - cross * cross))
 
-    found = hx.ols_scan(G, Y, X)
-    check([found.estimate, found.stderr, found.pvalue], [*by_hand(), with_pvalues()])
-    others = {"NumPy, no p-values": seconds(by_hand), "NumPy and SciPy": seconds(with_pvalues)}
-    report("scan, 20,000 × 1,000 × 25", seconds(hx.ols_scan, G, Y, X), others)
+        list(pool.map(tile, range(0, len(G), size)))
+        return t.T
+
+    def ours(G, **options):
+        return hx.ols_scan(G, Y, X, **options).tvalue
+
+    with ThreadPoolExecutor(os.cpu_count()) as pool, threadpool_limits(1):
+        check(ours(G), by_hand())
+        theirs = seconds(by_hand)
+    report("scan, 20,000 × 1,000 × 25", seconds(ours, G, budget=3), {"tiled NumPy": theirs})
+    gaps = np.random.default_rng(1).random(G.shape) < 0.01
+    kinds = {"masked": (np.ma.array(G, mask=gaps), G), "NaN": (np.where(gaps, np.nan, G), 1.0 * G)}
+    for kind, (called, complete) in kinds.items():
+        omitted = seconds(lambda G: ours(G, nan_policy="omit"), called, budget=3)
+        report(f"scan, 1% {kind}", omitted, {"no gaps": seconds(ours, complete, budget=2)})
 
 
 def rolling():

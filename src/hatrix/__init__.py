@@ -11,6 +11,8 @@ from hatrix._fitting.mixed import MixedFit
 from hatrix._fitting.mle import MLE, mle
 from hatrix._fitting.ols import add_intercept, ols
 from hatrix._fitting.projection import Projection, projection
+from hatrix._fitting.ridge import RidgeFit, ridge
+from hatrix._fitting.ridge_cv import RidgeCV, ridge_cv
 from hatrix._fitting.rolling import ols_rolling
 from hatrix._fitting.scan import Scan, ScanHits, ols_scan
 from hatrix._fitting.stream import PartialFit, ols_stream, partial_fit
@@ -64,6 +66,8 @@ __all__ = [
     "PermutationTest",
     "Projection",
     "RandomEffects",
+    "RidgeCV",
+    "RidgeFit",
     "RollingModel",
     "Scan",
     "ScanHits",
@@ -99,6 +103,8 @@ __all__ = [
     "plot",
     "power",
     "projection",
+    "ridge",
+    "ridge_cv",
     "sample_fits",
     "sample_size",
     "score",

@@ -41,6 +41,8 @@ class Fit(Estimates):
     is NaN where it is undefined, with the reason in `status`. `fit[i]` indexes the batch.
     """
 
+    _predict = staticmethod(linear.predict)
+
     @lazy
     def coef(self) -> Array:
         """`(..., p)`: β̂ = (XᵀX)⁻Xᵀy."""
@@ -112,6 +114,11 @@ class Fit(Estimates):
     def rank(self) -> Array:
         """`(...)`: the rank of the design, and 0 for a model that could not be fitted."""
         return apply(self, summaries.rank)
+
+    @lazy
+    def effective_df(self) -> Array:
+        """`(...)`: the trace of the hat matrix, which is `rank` unless there is a penalty."""
+        return self.rank
 
     @lazy
     def df_resid(self) -> Array:
@@ -189,7 +196,7 @@ class Fit(Estimates):
         """`(..., m)`: the means at `X_new (..., m, p)`, and NaN for a row that is not estimable."""
         self._need_every_effect("predict")
         rows = linear_rows(self, X_new, "X_new")
-        return apply(self, linear.predict, rows, beside(rows, offset, "offset"))
+        return apply(self, self._predict, rows, beside(rows, offset, "offset"))
 
     def residuals(
         self, X: ArrayLike, y: ArrayLike, *, offset: ArrayLike | None = None, axis: int = -1
@@ -201,7 +208,7 @@ class Fit(Estimates):
         n = rows.value.shape[-2]
         observed, offset = response(y, n, axis), per_row(offset, n, "offset", axis, y.ndim)
         operands = beside(rows, observed, "y"), beside(rows, offset, "offset")
-        return apply(self, linear.residuals, rows, *operands)
+        return apply(self, linear.residuals, rows, *operands, means=self._predict)
 
     def conf_int(self, level: ArrayLike = 0.95) -> tuple[Array, Array]:
         """`(lower, upper)`, each `(..., p)`: t intervals for the coefficients."""

@@ -33,7 +33,7 @@ from hatrix._inference.numerics import only
 from hatrix._inference.rows import prepare_on_rows
 from hatrix._kernel import Status
 from hatrix._layouts import NanPolicy, Problem, design, read_problem, solve
-from hatrix._layouts.candidates import Tests, covariates_of, make_base, responses_of
+from hatrix._layouts.candidates import PairTests, covariates_of, make_base, responses_of
 from hatrix._layouts.scan import gaps_as_weights, solve_scan
 
 PAIRS = 1 << 22  # the most that are worked on at a time,
@@ -218,7 +218,8 @@ def _base(problem: Problem, interaction: bool) -> Operand:
     designs = _part(solved, groups), Problem(problem.X, weights=problem.weights)
     covariates = prepare_on_rows(covariates_of, *designs, interaction=interaction)
     responses = prepare_on_rows(responses_of, solved, problem)
-    return prepare(make_base, *(a.holding(a.value, 0) for a in (covariates, responses)))
+    parts = (a.holding(a.value, 0) for a in (covariates, responses))
+    return prepare(make_base, *parts, plain=problem.weights.value is None and not interaction)
 
 
 def _blocks(
@@ -242,7 +243,7 @@ def _blocks(
             for start in range(0, m, width):
                 part = slice(start, start + width)
                 values, masked = G[part], None if mask is None else mask[part]
-                tests: Tests = solve_scan(values, masked, base, rows, **options)
+                tests: PairTests = solve_scan(values, masked, base, rows, **options)
                 block = Scan(*(rounded(a, problem.dtype).T for a in tests))
                 if nan_policy == "raise":
                     _refuse_gaps(values, masked, block, start)

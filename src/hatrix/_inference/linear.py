@@ -3,6 +3,8 @@
 `L (b, k, p)` is None for the coefficients themselves.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 
 from hatrix._distributions import t_critical, t_log_pvalue, t_pvalue
@@ -129,8 +131,10 @@ def predict(estimate: Estimate, L: Array, offset: Array | None = None) -> Array:
     return means if offset is None else means + offset
 
 
-def residuals(estimate: Estimate, X: Array, y: Array, offset: Array | None) -> Array:
-    return y - predict(estimate, X, offset)
+def residuals(
+    estimate: Estimate, X: Array, y: Array, offset: Array | None, *, means: Callable = predict
+) -> Array:
+    return y - means(estimate, X, offset)
 
 
 def contrast(

@@ -31,6 +31,7 @@ from hatrix._kernel import (
 )
 
 KEPT = 1e-4  # the least share of a sum of squares that may be left, for twelve digits
+CACHED = 1 << 16  # the values of candidates that NumPy casts and multiplies at a time
 STRETCH = 100  # the most by which a candidate's gaps may raise the variance of an effect
 
 
@@ -64,11 +65,13 @@ class Base(NamedTuple):
     """`(n, g, c, p + r)`: W[Q e] times each factor."""
     rows: Array
     """`(n + 1, g, p + r)`: √W[Q e], and a row of zeros."""
+    pairs: Array | None
+    """`(g, c, c, n)`: w times each pair of factors. None if that is all ones."""
     covariates: Covariates
     responses: Responses
 
 
-class Tests(NamedTuple):
+class PairTests(NamedTuple):
     estimate: Any
     stderr: Any
     tvalue: Any
@@ -97,7 +100,7 @@ def responses_of(solution: Solution, block: Block) -> Responses:
     )
 
 
-def make_base(covariates: Covariates, responses: Responses) -> Base:
+def make_base(covariates: Covariates, responses: Responses, *, plain: bool) -> Base:
     """From arrays with an axis of groups, and of responses, after the batch axis."""
     models = max(len(covariates.basis), len(responses.residuals))
     _, groups, n, p = covariates.basis.shape
@@ -107,8 +110,12 @@ def make_base(covariates: Covariates, responses: Responses) -> Base:
     readers = xp.moveaxis((w * table)[:, :, None] * covariates.factors[..., None], 3, 1)
     roots = xp.where(w > 0, xp.sqrt(xp.where(w > 0, w, 1)), 0)
     rows = xp.pad((roots * table).swapaxes(1, 2), ((0, 0), (0, 1), (0, 0), (0, 0)))
+    factors = covariates.factors[:, :, None]
+    pairs = None if plain else w.mT[:, :, None] * factors * factors.swapaxes(2, 3)
     none: Any = None
-    return Base(readers, rows, covariates._replace(basis=none), responses._replace(residuals=none))
+    return Base(
+        readers, rows, pairs, covariates._replace(basis=none), responses._replace(residuals=none)
+    )
 
 
 def find_gaps(values: Array, mask: Array | None) -> Any:
@@ -148,29 +155,22 @@ def _lost(base: Base, p: int, gaps: Array, places: Array | None) -> tuple[Array,
 
 def scan_quickly(
     values: Array, mask: Array | None, places: Array | None, base: Base, *, omit: bool
-) -> tuple[Tests, Array]:
+) -> tuple[PairTests, Array]:
     """The tests `(b, k)` of the candidates `values (b, n)`, and which of them to trust."""
     covariates, responses = base.covariates, base.responses
     w, factors = covariates.weights, covariates.factors
     p, c = base.rows.shape[-1] - responses.length.shape[-1], factors.shape[2]
-    gaps, known = find_gaps(values, mask), None if mask is None else ~mask
-    if values.dtype.kind == "f":
-        known = xp.isfinite(values) if known is None else xp.isfinite(values) & known
-    origin = _origin(values, known, covariates.centered.all(-1))
-    g = values - origin if known is None else xp.where(known, values - origin, 0)
-
-    cross = ops.einsum("bn,bngcj->bgcj", g, base.readers)
-    pairs = w[:, :, None, None] * factors[:, :, None] * factors[:, :, :, None]
-    squares = ops.einsum("bn,bgcdn->bgcd", g * g, pairs)
+    gaps = find_gaps(values, mask) if omit else None
+    origin = _origin(values, mask, covariates.centered.all(-1))
+    cross, squares, spoilt = _sums(values, mask, origin, base, omit)
     constant = ((squares[..., 0, 0] == 0) & (cross[:, :, 0] == 0).all(-1))[..., None]
     Qg, ge, ee = cross[..., :p], cross[..., p:], 1.0 * (responses.length > 0)
     df, failures = covariates.df, responses.failures
     stretch: Array = xp.ones((1, 1))
-    if known is not None and (values.dtype.kind == "f" or not omit):
-        spoilt = ((~known & ~gaps if omit else ~known)[:, None] & (w > 0)).any(-1)
+    if spoilt is not None:
         failures = failures | flag(spoilt[..., None], Status.NON_FINITE)
     settled = failures != 0
-    if omit and gaps is not None:
+    if gaps is not None:
         products, lost, count = _lost(base, p, gaps, places)
         inverse, pivots = whitener((xp.eye(p) - products[..., :p]).reshape(-1, p, p))
         inverse = inverse.reshape(*products.shape[:2], p, p)
@@ -188,7 +188,7 @@ def scan_quickly(
     gg = squares - ops.einsum("bgci,bgdi->bgcd", Qg, Qg)
     # What the rounding of the data, and of these sums, is relative to.
     raw = xp.diagonal(squares, axis1=2, axis2=3)
-    stored = raw + origin[..., None] ** 2 * xp.diagonal(pairs.sum(-1), axis1=2, axis2=3)
+    stored = raw + origin[..., None] ** 2 * xp.sum(w[:, :, None] * factors * factors, -1)
     noise = (4 * rank_tolerance() * (1 + p * covariates.amplification[..., None])) ** 2
     floors = KEPT * raw + 2 * noise * stored + 1e-260
     clear = (stretch < STRETCH)[..., None]
@@ -209,7 +209,7 @@ def scan_quickly(
     error = xp.sqrt(xp.where(ee > 0, ee, 1) * (reciprocal / xp.maximum(df, 1)))
     tested = estimable & (df > 0)
     described = xp.where(constant, Status.RANK_DEFICIENT.value, flag(perfect, Status.PERFECT_FIT))
-    tests = Tests(
+    tests = PairTests(
         xp.where(estimable, slope * responses.length, xp.nan),
         xp.where(tested, error * responses.length, xp.nan),
         xp.where(tested & ~perfect, slope / error, xp.nan),
@@ -218,12 +218,43 @@ def scan_quickly(
     )
     accurate = constant | (clear & (df > 0) & (perfect | (ee > floor)))
     *fields, trusted = xp.broadcast_arrays(*tests, settled | (accurate & (failures == 0)))
-    return Tests(*(a.reshape(len(a), -1) for a in fields)), trusted.reshape(len(trusted), -1)
+    return PairTests(*(a.reshape(len(a), -1) for a in fields)), trusted.reshape(len(trusted), -1)
 
 
-def _origin(values: Array, known: Array | None, centered: Array) -> Array:
+def _origin(values: Array, mask: Array | None, centered: Array) -> Array:
     """`(b, 1)`: an early value of each candidate, to take off it where that changes no slope."""
     first = ops.stop_gradient(values[:, :8]).astype(float)
-    if known is not None:
-        first = xp.where(known[:, :8], first, -xp.inf)
-    return xp.where(centered, finite(ops.fold("maximum", first, -1)), 0)[:, None]
+    known = xp.isfinite(first) if mask is None else xp.isfinite(first) & ~mask[:, :8]
+    first = ops.fold("maximum", xp.where(known, first, -xp.inf), -1)
+    return xp.where(centered, finite(first), 0)[:, None]
+
+
+def _sums(values: Array, mask: Any, origin: Array, base: Base, omit: bool) -> Any:
+    """The one pass over candidates less their origins.
+
+    It gives their products with the readers `(b, g, c, p + r)` and with themselves `(b, g, c, c)`,
+    and whether a value that is not finite remains in use `(b, g)`, or None.
+    """
+
+    def part(values: Array, mask: Any, origin: Array) -> tuple[Array, Array, Any]:
+        if values.dtype.kind in "iub":  # bytes, on which arithmetic is quicker
+            g = values.astype(np.int16) - origin.astype(np.int16)
+            g, bad = (g if mask is None else g * ~mask).astype(float), None if omit else mask
+        else:
+            known = xp.isfinite(values) if mask is None else xp.isfinite(values) & ~mask
+            whole = not ops.FUSES and known.all()
+            g = values - origin if whole else xp.where(known, values - origin, 0)
+            bad = ~known & ~find_gaps(values, mask) if omit else ~known
+        if base.pairs is None:
+            squares = (xp.sum(g * g, -1) if ops.FUSES else xp.vecdot(g, g))[:, None, None, None]
+        else:
+            squares = ops.einsum("bn,bgcdn->bgcd", g * g, base.pairs)
+        spoilt = None if bad is None else (bad[:, None] & used).any(-1)
+        return ops.einsum("bn,bngcj->bgcj", g, base.readers), squares, spoilt
+
+    used, step = base.covariates.weights > 0, max(32, CACHED // values.shape[1])
+    if ops.FUSES or len(base.readers) > 1 or (mask is not None and len(mask) != len(values)):
+        return part(values, mask, origin)
+    runs = (slice(start, start + step) for start in range(0, len(values), step))
+    parts = [part(values[run], None if mask is None else mask[run], origin[run]) for run in runs]
+    return [None if a[0] is None else xp.concatenate(a) for a in zip(*parts, strict=True)]

@@ -21,7 +21,7 @@ from hatrix._execution import (
     xp,
 )
 from hatrix._kernel import FAILED, DenseRows, Status, flag, read_block, solve_carefully
-from hatrix._layouts.candidates import Tests, find_gaps, scan_quickly
+from hatrix._layouts.candidates import PairTests, find_gaps, scan_quickly
 from hatrix._layouts.problem import Problem
 
 LONG = 1 << 15  # past this many rows a tile may leave the cache, so as to hold enough candidates
@@ -78,7 +78,7 @@ def list_gaps(values: np.ndarray, mask: np.ndarray | None) -> np.ndarray | None:
 
 def solve_scan(
     values: Array, mask: Any, base: Operand, problem: Problem, *, omit: bool, interaction: bool
-) -> Tests:
+) -> PairTests:
     """The tests `(m, k)` of candidates `(m, n)`, given the `Base` of a problem of batch `(k,)`."""
     places = None
     if omit and not is_traced(values):
@@ -94,14 +94,14 @@ def solve_scan(
     return evaluate(_scan, _tangent, *operands, base, *problem.rows, **options)
 
 
-def _quickly(*operands: Operand, omit: bool) -> tuple[Tests, Array]:
+def _quickly(*operands: Operand, omit: bool) -> tuple[PairTests, Array]:
     n, numbers = operands[0].value.shape[-1], math.prod(operands[3].value.rows.shape[-2:])
-    scratch = (40 if omit else 8) * numbers + 2 * n if n < LONG else max(LONG, n // 8) - n
+    scratch = (40 if omit else 4) * numbers + (0 if n < LONG else max(LONG, n // 8) - n)
     found = run(scan_quickly, *operands, scratch=scratch, omit=omit)
     return jax.tree.map(lambda a: a[..., 0, :], found)
 
 
-def _scan(*operands: Operand, omit: bool, interaction: bool) -> Tests:
+def _scan(*operands: Operand, omit: bool, interaction: bool) -> PairTests:
     tests, trusted = _quickly(*operands[:4], omit=omit)
     rows, (n, p) = (*operands[:2], *operands[4:]), operands[4].value.shape[-2:]
     options = {"omit": omit, "interaction": interaction}
@@ -110,7 +110,7 @@ def _scan(*operands: Operand, omit: bool, interaction: bool) -> Tests:
 
 def _carefully(
     values: Array, mask: Any, X: Array, *rows: Any, omit: bool, interaction: bool
-) -> Tests:
+) -> PairTests:
     """Pairs with a design of their own, whose last column is tested."""
     values = values.astype(float) if mask is None else xp.where(mask, xp.nan, values.astype(float))
     models = max(len(a) for a in (values, X, *rows) if a is not None)
@@ -129,10 +129,10 @@ def _carefully(
     error = xp.where((df > 0) & ~aliased, error, xp.nan)
     status = solution.status & (FAILED | Status.SATURATED.value | Status.PERFECT_FIT.value)
     status = xp.where(aliased, flag(aliased, Status.RANK_DEFICIENT), status)
-    return Tests(estimate, error, xp.where(error > 0, estimate / error, xp.nan), df, status)
+    return PairTests(estimate, error, xp.where(error > 0, estimate / error, xp.nan), df, status)
 
 
-def _tangent(operands: Any, tangents: Any, tests: Tests, *, omit: bool, **_: bool) -> Tests:
+def _tangent(operands: Any, tangents: Any, tests: PairTests, *, omit: bool, **_: bool) -> PairTests:
     """That of the quick formulas. A loop of unknown length has no reverse, so gaps go unlisted."""
     point, change = ([a[0], a[1], ABSENT, a[3]] for a in (operands, tangents))
     leaves, tree = jax.tree.flatten(point)
@@ -146,4 +146,4 @@ def _tangent(operands: Any, tangents: Any, tests: Tests, *, omit: bool, **_: boo
     found = jax.jvp(quickly, [{i: leaves[i] for i in moving}], [moving])[1]
     defined = (~xp.isnan(ops.stop_gradient(a)) for a in tests[:3])
     estimate, stderr, tvalue = (xp.where(d, t, 0) for d, t in zip(defined, found, strict=True))
-    return Tests(estimate, stderr, tvalue, None, None)
+    return PairTests(estimate, stderr, tvalue, None, None)
