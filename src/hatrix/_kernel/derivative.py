@@ -14,6 +14,8 @@ The rule uses only the rows and the solution itself, so it can be differentiated
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from hatrix._execution import Array, ops, xp
 from hatrix._kernel.columns import FUSED, column_products, finite, is_narrow, row_products
 from hatrix._kernel.limits import rank_tolerance
@@ -71,7 +73,11 @@ def dense_perturbation(
     dX, dy, dw, _ = changes
     w: Any = rows.weights
     if w is not None:
-        w, dw = valid_weights(rows, dw)
+        # Responses that share X and the weights share the change in their factor too.
+        sizes = np.broadcast_shapes(X.shape[:-1], w.shape)
+        shared = tuple(-i for i in range(2, min(len(sizes), y.ndim) + 1) if sizes[-i] == 1)
+        seen = xp.where(xp.isfinite(rows.y).any(shared, keepdims=True), 0, xp.nan)
+        w, dw = valid_weights(rows._replace(y=seen), dw)
     if dw is not None:  # at constant rank, a row that would raise the rank cannot enter
         outside = xp.abs(ops.einsum("...mi,...ij->...mj", X, spread(solution.null_vectors)))
         dw = xp.where((w > 0) | (outside.max(-1) <= rank_tolerance() ** 0.5), dw, 0)
@@ -95,8 +101,9 @@ def dense_perturbation(
     pushed, squared, total_squared = weighted(dy), 2 * e * moved, 2 * v * weighted(dy)
     half_gram = tilt = log_weight = None
     if dw is not None:
-        moved, pushed = moved + dw * e, pushed + dw * v
-        squared, total_squared = squared + dw * e * e, total_squared + dw * v * v
+        own = xp.where(xp.isfinite(rows.y), dw, 0)
+        moved, pushed = moved + own * e, pushed + own * v
+        squared, total_squared = squared + own * e * e, total_squared + own * v * v
         log_weight = add_up(xp.where(w > 0, dw, 0) / xp.where(w > 0, w, 1))
     pushed = pushed - weighted(spread(add_up(pushed) * share)[..., None] * xp.ones_like(y))
     cross = _moved_sums(X, pushed)
