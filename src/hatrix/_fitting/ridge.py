@@ -85,6 +85,9 @@ class RidgeFit(Fit):
         """`(...)`: the number of rows in use."""
         return self._shrunk.nobs
 
+    def _need_every_effect(self, name: str) -> None:
+        """A ridge fit absorbs no effects."""
+
     def __repr__(self) -> str:
         if is_traced(self) or not isinstance(self._shrunk.status, Array):
             return "RidgeFit()"
