@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
 import numpy as np
 
-from hatrix._execution import ABSENT, ArrayLike, Operand, batch_shape, choice, count
+from hatrix._execution import ABSENT, ArrayLike, Operand, batch_shape, choice, count, namespace
 from hatrix._inference.clusters import clustered, cr2, cr2_sampling
 from hatrix._inference.estimate import Estimate
 from hatrix._inference.rows import prepare_on_rows
@@ -97,7 +97,11 @@ def estimate_with(
     elif robust.kind == "HAC":
         found = prepare_on_rows(newey_west, solved, problem, lags=robust.lags)
     else:
-        found = prepare_on_rows(heteroskedastic, solved, problem, absorbed, kind=robust.kind)
+        # Few batches need the second sum, and a program without it compiles and runs faster.
+        operands, once = (solved, problem, absorbed), namespace(solved, absorbed) is np
+        found = prepare_on_rows(heteroskedastic, *operands, kind=robust.kind, once=once)
+        if once and np.any(found.value[1] < 0):
+            found = prepare_on_rows(heteroskedastic, *operands, kind=robust.kind)
     covariance, status = found.value
     return Estimate(solved.value._replace(status=status), covariance)
 

@@ -145,9 +145,16 @@ def _largest_first(meat: Array) -> tuple[Array, Array]:
 
 
 def sandwich(
-    solution: Solution, block: Block, kind: Kind, make: Callable[..., Sandwich] = Sandwich
+    solution: Solution,
+    block: Block,
+    kind: Kind,
+    make: Callable[..., Sandwich] = Sandwich,
+    once: bool = False,
 ) -> tuple[Sandwich, Array]:
-    """A robust covariance and the model's new status, flagged if any coefficient's is unknown."""
+    """A robust covariance and the model's new status, flagged if any coefficient's is unknown.
+
+    If the meat is only summed `once`, a model that needs the second sum gets the status −1.
+    """
     p, root_df = solution.coef.shape[-1], root(1.0 * solution.df_resid)[:, None]
 
     def summed(mixture: Array | None) -> Meat:
@@ -162,11 +169,9 @@ def sandwich(
         return summed(mixture), frame
 
     cancelled = xp.maximum(decorrelate(rough)[1], magnification(solution))
-    found, frame = ops.cond(
-        xp.any(cancelled > MAGNIFIED) | xp.any(first.blind > UNSEEN),
-        again,
-        lambda: (first, xp.eye(p) + 0 * rough),
-    )
+    doubted = (cancelled > MAGNIFIED) | xp.any(first.blind > UNSEEN, (1, 2))
+    plain = first, xp.eye(p) + 0 * rough
+    found, frame = plain if once else ops.cond(doubted.any(), again, lambda: plain)
     rounding = 16 * EPSILON * xp.minimum(magnification(solution), MAGNIFIED) * root_df[:, 0]
     floor = ops.stop_gradient(xp.maximum(rounding, 1e-11) ** 2)
     blind = ops.stop_gradient(found.blind)
@@ -174,11 +179,17 @@ def sandwich(
     known = covariance.spread(solution, solution.live_inverse)[1]
     undefined = ~xp.all(known, -1) | (xp.trace(blind, axis1=1, axis2=2) > UNSEEN)
     undefined = undefined & ~solution.failed
-    return covariance, solution.status | flag(undefined, Status.COVARIANCE_UNDEFINED)
+    status = solution.status | flag(undefined, Status.COVARIANCE_UNDEFINED)
+    return covariance, xp.where(doubted, -1, status) if once else status
 
 
 def heteroskedastic(
-    solution: Solution, block: Block, absorbed: Array | None = None, *, kind: str
+    solution: Solution,
+    block: Block,
+    absorbed: Array | None = None,
+    *,
+    kind: str,
+    once: bool = False,
 ) -> tuple[Sandwich, Array]:
     """HC0 to HC3. `absorbed (b, m)` is the leverage that each row has from absorbed effects."""
     df, ones = solution.df_resid, block.row_weights
@@ -200,7 +211,7 @@ def heteroskedastic(
         factor = (solution.nobs / positive(df))[:, None, None] if kind == "HC1" else 1
         return Meat(factor * found, blind, df, constant)
 
-    return sandwich(solution, block, meat)
+    return sandwich(solution, block, meat, once=once)
 
 
 def newey_west(solution: Solution, block: Block, *, lags: int) -> tuple[Sandwich, Array]:
