@@ -7,6 +7,7 @@ import functools
 import math
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from hatrix._execution import (
@@ -146,7 +147,7 @@ def _try(smoothers: _Smoother, y: Array, weights: Any, offset: Any) -> tuple[Arr
         error = xp.where(smoother.status == 0, xp.vecdot(e, e) / weight, xp.inf)
         return None, (error, ops.einsum("br,brp->bp", effects, smoother.coef))
 
-    each = _Smoother(*(None if a is None else a.swapaxes(0, 1) for a in smoothers))
+    each = jax.tree.map(lambda a: a.swapaxes(0, 1), smoothers)
     errors, coefs = ops.scan(step, None, each)[1]
     coef = xp.take_along_axis(coefs, xp.argmin(errors, 0)[None, :, None], 0)[0]
     return errors.T, coef, failures
