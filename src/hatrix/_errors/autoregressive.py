@@ -117,7 +117,10 @@ class _Series(Errors):
         unit = xp.where(xp.isfinite(unit), unit, 1)
         signed = xp.all(gaps % 1 == 0, -1) & (unit % 2 == 1)
         e, lagged = columns.residual[..., 0], before.residual[..., 0]
-        guess = xp.sum(e * lagged, -1)
+        # Fitting the design takes about this much off the residuals' correlation.
+        rank, n = xp.sum(columns.basis**2, (1, 2)), used.sum(-1)
+        taken = xp.sum(columns.basis * before.basis, (1, 2))
+        guess = (xp.sum(e * lagged, -1) * n + taken) / xp.maximum(n - rank, 1)
         steps = gaps / unit[:, None]
         rows = _Autoregression(
             sums, differences, ends, steps, gaps % 2 == 1, 1.0 * counts, unit, signed, guess

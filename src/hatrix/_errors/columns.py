@@ -33,7 +33,9 @@ class Columns(NamedTuple):
         Q, e = self.basis, self.residual[..., 0]
         if weights is None:
             top, pulled = ops.einsum("bni,bnj->bij", Q, Q), e
-        elif len(Q) < len(weights):  # one matrix product serves every model
+        elif (
+            len(Q) < len(weights) and Q.size * Q.shape[-1] <= 1 << 24
+        ):  # one matrix product serves every model
             pairs = Q[..., None] * Q[..., None, :]
             top, pulled = ops.einsum("bn,bnij->bij", weights, pairs), weights * e
         else:
@@ -95,7 +97,7 @@ def pool(columns: Columns, classes: Array | None = None, count: int = 0) -> Pool
     if classes is None:
         return Pool(columns, None)
     Q, e = columns.basis, columns.residual[..., 0]
-    if count > 4:
+    if count > 12:
         top = ops.level_sums(Q[..., None] * Q[..., None, :], classes, count)
         side, corner = (ops.level_sums(a, classes, count) for a in (Q * e[..., None], e * e))
         return Pool(None, bordered(top, side, corner))

@@ -11,8 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hatrix._errors.columns import Columns, Pool, join, pick, pool
-from hatrix._errors.factor import inverse_factor, log_determinant, product
+from hatrix._errors.columns import Columns, join, pick
+from hatrix._errors.factor import TINY, inverse_factor, log_determinant, product
+from hatrix._errors.lone import Lone, lone_term
 from hatrix._errors.structure import Errors, Report, Search, Summary, mean_over
 from hatrix._execution import Array, Tree, ops, static, xp
 from hatrix._kernel import finite, over_triangle, rank_tolerance, row_products
@@ -123,14 +124,11 @@ class Terms(Errors):
         ratio = between * rest / xp.where(tells, within * xp.maximum(degrees, 1), 1)
         guess = xp.where(tells, xp.clip(ratio - 1, 0.1, 1e12), 1)
 
-        pooled, squares = None, None
-        if self.sizes is not None:
-            count = self.sizes.shape[1]
-            pooled = pool(totals.map(lambda t: t[:, :, 0]), self.classes, count)
-            number = ops.level_sums(xp.ones((1, head.levels)), self.classes, count)  # type: ignore[arg-type]
-            squares = self.sizes * bases[0][:, 0] ** 2, number
+        R, lone = product(inverse, gram), None
+        if len(self.terms) == 1 and head.width <= TINY:
+            lone = lone_term(totals, R, self.sizes, self.classes)
         summary = _Eliminated(
-            product(inverse, gram), coordinates, local, table, pooled, squares, self.parents,
+            R, coordinates, local, table, lone, self.parents,
             bases, typical, guess, tuple((t.levels, t.width) for t in self.terms), self.order,
         )  # fmt: skip
         fits = [xp.all(term.codes < term.levels, -1, keepdims=True) for term in self.terms]
@@ -154,9 +152,7 @@ class _Eliminated(Summary):
     """`(b, levels, nested columns, columns)`: what U leaves, in each group of the second term."""
     table: Array
     """What U leaves of the crossed terms and A."""
-    pooled: Pool | None
-    squares: tuple[Array, Array] | None
-    """R² for each class of `pooled`, and its number of groups."""
+    lone: Lone | None
     parents: tuple[Array, ...]
     bases: tuple[Array, ...]
     typical: tuple[Array, ...]
@@ -212,11 +208,10 @@ class _Eliminated(Summary):
         return table, log_det, steps
 
     def gram(self, theta: Array) -> tuple[Array, Array]:
-        if self.pooled is None or self.squares is None:
+        if self.lone is None:
             return self._eliminate(theta)[:2]
-        added = xp.sinh(theta) ** 2 * self.squares[0]
-        log_det = xp.sum(self.squares[1] * xp.log1p(added), -1)
-        return self.table + self.pooled.gram(1 / (1 + added)), log_det
+        added, log_det = self.lone.added(self._factors(theta)[0])
+        return self.table + added, log_det
 
     def search(self) -> Search:
         term, row, column = self._places()

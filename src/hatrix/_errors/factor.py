@@ -15,10 +15,8 @@ BLOCKS = 8
 def product(left: Array, right: Array) -> Array:
     """The matrix product. XLA is faster on many tiny matrices when it is written out."""
     few = max(math.prod(a.shape[:-2]) for a in (left, right)) < 8
-    if left.shape[-1] > ops.UNROLLED or few:
+    if left.shape[-1] > min(TINY, ops.UNROLLED) or few:
         return ops.einsum("...ij,...jk->...ik", left, right)
-    if left.shape[-1] > TINY:
-        return xp.sum(left[..., None] * right[..., None, :, :], -2)
     terms = [left[..., j, None] * right[..., j, None, :] for j in range(left.shape[-1])]
     return sum(terms[1:], terms[0])
 
