@@ -28,6 +28,7 @@ nav:
       - tests.md
       - anova.md
       - robust.md
+      - mixed.md
       - formulas.md
       - simulation.md
       - power.md
