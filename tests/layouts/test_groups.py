@@ -1,3 +1,5 @@
+import tracemalloc
+
 import jax
 import numpy as np
 import pandas as pd
@@ -96,3 +98,31 @@ def test_very_unequal_groups_with_timestamps():
 def test_bad_groups(groups, options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         hx.ols_groups(BASE_X, BASE_Y, groups, **options)
+
+
+@pytest.mark.parametrize("order", ["C", "F"])
+def test_groups_of_any_size_over_many_pages(order, monkeypatch):
+    monkeypatch.setattr("hatrix._layouts.pages.PAGE", 64 * 5)
+    rng = np.random.default_rng(2)
+    sizes = np.r_[rng.integers(0, 30, 60), 64, 65, 0, 700, 130]
+    groups = rng.permutation(np.repeat(np.arange(len(sizes)), sizes))
+    X = np.asarray(rng.integers(-9, 9, (len(groups), 3)), order=order)
+    Y, offset = rng.normal(size=(2, len(groups))), rng.normal(size=len(groups))
+    Y[1, groups % 3 == 0] = (offset + X[:, 1])[groups % 3 == 0]  # perfect fits are read again
+    fit = hx.ols_groups(X, Y, groups, len(sizes), offset=offset)
+    assert (fit.nobs == sizes).all()
+    for g in np.flatnonzero(sizes > 5):
+        own = groups == g
+        expected = np.linalg.lstsq(X[own], (Y - offset)[:, own].T)[0].T
+        close(fit.coef[:, g], expected, atol=1e-12)
+
+
+def test_a_long_table_is_never_copied_whole(monkeypatch):
+    monkeypatch.setenv("HATRIX_ENGINE", "numpy")
+    monkeypatch.setattr("hatrix._execution.host.cores", lambda: 1)
+    X = np.random.default_rng(3).random((400_000, 20))
+    tracemalloc.start()
+    hx.ols_groups(X, X[:, 0] ** 2, np.arange(len(X)) % 400)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < X.nbytes / 2

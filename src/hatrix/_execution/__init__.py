@@ -46,13 +46,14 @@ from hatrix._execution.options import choice, count
 from hatrix._execution.progress import progress_bar
 from hatrix._execution.results import Result, Tree, common, index_batch, lazy, static
 from hatrix._execution.sharding import partitions, vary_like
-from hatrix._execution.sources import aligned_empty
+from hatrix._execution.sources import Gathered, aligned_empty
 from hatrix._execution.threads import for_each, thread_pool
 
 __all__ = [
     "ABSENT",
     "Array",
     "ArrayLike",
+    "Gathered",
     "Operand",
     "Result",
     "Tree",

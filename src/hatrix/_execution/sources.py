@@ -5,7 +5,9 @@ from an aligned address. So a tile is handed over as a view that starts a few el
 cast or broadcast it, as a copy in a small buffer that its thread keeps.
 """
 
+import dataclasses
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -30,6 +32,25 @@ def aligned_empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     raw = np.empty(nbytes + ALIGNMENT, np.uint8)
     skip = -raw.ctypes.data % ALIGNMENT
     return raw[skip : skip + nbytes].view(dtype).reshape(shape)
+
+
+@dataclasses.dataclass(frozen=True)
+class Gathered:
+    """An array with one batch axis, whose entries `fill(i, out)` writes only as they are read."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    fill: Callable[[int, np.ndarray], None]
+
+    def __getitem__(self, models: Models) -> np.ndarray:
+        index = np.r_[models]
+        part = aligned_empty((len(index), *self.shape[1:]), self.dtype)
+        for i, out in zip(index, part, strict=True):
+            self.fill(i, out)
+        return part
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return self[: self.shape[0]]
 
 
 class Spec(NamedTuple):
@@ -63,6 +84,13 @@ class Source:
     """One leaf of an operand, for tiles of `size` models."""
 
     def __init__(self, leaf: Any, operand: Operand, batch: tuple[int, ...], size: int) -> None:
+        if isinstance(leaf, Gathered) and batch != (1,):
+            self.array: Any = leaf
+            self.shared, self.flat, self.numbers = False, True, math.prod(leaf.shape[1:])
+            dtype = DOUBLE if operand.real and leaf.dtype not in _CAST_BY_XLA else leaf.dtype
+            shape = (size, *leaf.shape[1:])
+            self.spec = Spec(shape, dtype, tuple(range(len(shape))), operand.real, 0)
+            return
         array = np.asarray(leaf)
         own, core = array.shape[: operand.ndim], array.shape[operand.ndim :]
         self.batch, self.array = batch, array

@@ -80,8 +80,9 @@ def _solve(*operands: Operand, omit: bool, **_: bool) -> Solution:
     *rows, grouping = operands
     batch = np.broadcast_shapes(*(operand.batch for operand in operands))
     (_, order, sizes), start = grouping.value, grouping.value.start
-    table = LongTable(rows, batch, order.shape[-1] / max(sizes.shape[-1], 1), omit, order)
-    return table.redo_carefully(*table.solve_quickly(start, sizes), start, sizes)
+    typical = order.shape[-1] / max(sizes.shape[-1], 1)
+    table = LongTable(rows, batch, start, sizes, typical, omit, order)
+    return table.redo_carefully(*table.solve_quickly())
 
 
 def _tangent(

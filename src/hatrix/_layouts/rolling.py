@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from hatrix._execution import Array, Operand, evaluate, namespace, ops, redo, run, within, xp
+from hatrix._execution import Array, Operand, evaluate, ops, redo, run, within, xp
 from hatrix._kernel import (
     Block,
     Digest,
@@ -76,9 +76,8 @@ def _solve(
         return leaf.reshape(*batch, len(end), *leaf.shape[ndim + 2 :])
 
     solved, trusted = jax.tree.map(flatten, (solved, trusted | ~short))
-    if namespace(trusted) is not np or not trusted.all():
-        table = LongTable(rows, batch, min(window, REREAD), omit)
-        solved = table.redo_carefully(solved, trusted, end - count, count)
+    table = LongTable(rows, batch, end - count, count, min(window, REREAD), omit)
+    solved = table.redo_carefully(solved, trusted)
     return jax.tree.map(lambda leaf: leaf[(slice(None),) * ndim + (slice(n),)], solved)
 
 
