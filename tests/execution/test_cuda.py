@@ -1,13 +1,17 @@
 """What would make a GPU wrong or slow shows in the program that is lowered for one."""
 
 import re
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from oracles import close, exact_fit, realistic
 
 import hatrix as hx
+from hatrix._execution import hardware, primitive
+from hatrix._execution.hardware import compiling_for
 
 L, TERMS, GROUPS = np.eye(3, dtype=np.float32)[1:], {"a": [1], "b": [2]}, np.arange(150) % 4
 
@@ -66,3 +70,40 @@ def test_no_tf32_no_callback_and_no_loop_over_matrices(function):
     # Of the library calls, only Cholesky and triangular solves are batched on CUDA.
     calls = set(re.findall(r"custom_call @(\w+)", text))
     assert all(re.search("potrf|trsm|threefry", call) for call in calls), calls
+
+
+def test_the_platform_of_a_lowering_decides_its_steps():
+    shapes = [jax.ShapeDtypeStruct(shape, float) for shape in [(20_000, 100, 3), (20_000, 100)]]
+    traced = jax.jit(lambda X, y: hx.ols(X, y).coef).trace(*shapes)
+    for platform in ("cpu", "cuda", "cpu"):
+        text = traced.lower(lowering_platforms=(platform,)).as_text()
+        tiles = set(re.findall(r"tensor<(\d+)x100x3xf64>", text))
+        assert any(1000 < int(models) < 20_000 for models in tiles) == (platform == "cpu")
+
+
+@pytest.mark.parametrize("p", [3, 8])
+def test_a_gpus_choices_give_the_right_answers_on_a_cpu(p, monkeypatch):
+    monkeypatch.setattr(primitive, "compiling_for", lambda cpu: compiling_for(cpu=False))
+    X, y = realistic(0, (2,), 301, p)
+    X[1, :, 2] = X[1, :, 1] + 1e-6 * X[1, :, 2]
+    codes = np.arange(301) // 200
+
+    def fits(X, y):
+        return hx.ols(X, y) if p == 3 else hx.ols_groups(X, y, codes)[:, 0]
+
+    rows = 301 if p == 3 else 200
+    fit = jax.jit(fits)(X, y)
+    for i in range(2):
+        coef, stderr, _ = exact_fit(X[i, :rows], y[i, :rows])
+        close((fit.coef[i], fit.stderr[i]), (np.array(coef, float), np.array(stderr, float)), 1e-8)
+
+
+def test_a_device_may_not_report_its_memory(monkeypatch):
+    device = SimpleNamespace(platform="gpu", memory_stats=lambda: None)
+    monkeypatch.setattr(hardware, "local_devices", lambda: [device])
+    hardware.require_memory(1 << 40, "It", "", on_device=True)
+    assert hardware.tile_bytes(1 << 40) == 4 << 30
+    device.memory_stats = lambda: {"bytes_limit": 12 << 30}
+    assert hardware.tile_bytes(1 << 40) == 1 << 30
+    with pytest.raises(MemoryError):
+        hardware.require_memory(1 << 40, "It", "", on_device=True)

@@ -104,7 +104,7 @@ def test_numpy_batches_use_every_device(monkeypatch):
 
     monkeypatch.setenv("HATRIX_ENGINE", "jax")
     used, compile = set(), host._compile
-    monkeypatch.setattr(drivers, "tile_bytes", lambda: 30_000)
+    monkeypatch.setattr(drivers, "tile_bytes", lambda _: 30_000)
     monkeypatch.setattr(host, "_compile", lambda *a: used.add(a[-1]) or compile(*a))
     values = hx.loglik(jnp.zeros(3), 1.0, X[:13], Y[:13])
     assert used == set(jax.local_devices())

@@ -144,9 +144,10 @@ def _bind(function: Callable, options: dict[str, Any]) -> _Bound:
     return _Bound(function, tuple(options.items()))
 
 
-def _limit(nbytes: int) -> int:
-    """The most models for one tile."""
-    return max(1, tile_bytes() // max(nbytes, 64))
+def _limit(nbytes: int, resident: Sequence[Operand] = ()) -> int:
+    """The most models for one tile, of operands that may be `resident` on the device."""
+    held = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(resident))
+    return max(1, tile_bytes(held) // max(nbytes, 64))
 
 
 def _run(tile: Tile, operands: Sequence[Operand], nbytes: int, stored: np.dtype) -> Any:
@@ -154,7 +155,8 @@ def _run(tile: Tile, operands: Sequence[Operand], nbytes: int, stored: np.dtype)
     aligned = [operand.aligned(len(batch)) for operand in operands]
     if not is_traced(operands):
         return _unflatten(HostLoop(tile, aligned, batch, _limit(nbytes), stored).run(), batch)
-    results = map_tiles(tile, [a.on_device() for a in aligned], batch, _limit(nbytes), stored)
+    aligned = [operand.on_device() for operand in aligned]
+    results = map_tiles(tile, aligned, batch, _limit(nbytes, aligned), stored)
     nbytes = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(results))
     what = f"The results for {math.prod(batch):,} models"
     require_memory(nbytes, what, "Work on slices of the batch.", on_device=True)

@@ -19,8 +19,19 @@ def local_devices() -> list[Any]:
     return [chosen]
 
 
+# JAX keeps a separate trace for each value of such a context.
+_compiling_for_cpu = jax.make_user_context(None)
+
+
 def on_cpu() -> bool:
-    return local_devices()[0].platform == "cpu"
+    """Whether the work at hand is for a CPU: the program being lowered, or the default device's."""
+    chosen = _compiling_for_cpu.value
+    return local_devices()[0].platform == "cpu" if chosen is None else chosen
+
+
+def compiling_for(*, cpu: bool) -> contextlib.AbstractContextManager:
+    """Make the choices for a CPU or for an accelerator, whichever the default device is."""
+    return contextlib.nullcontext() if cpu == on_cpu() else _compiling_for_cpu(cpu)
 
 
 def cores() -> int:
@@ -30,13 +41,24 @@ def cores() -> int:
     return os.cpu_count() or 1
 
 
-def tile_bytes() -> int:
+def tile_bytes(resident: int = 0) -> int:
     """How much input to work on at a time.
 
     On a CPU a tile and its temporaries should stay in the last-level cache: 8 MB timed best
-    of 2 to 16. An accelerator needs enough models to fill it.
+    of 2 to 16. An accelerator needs enough models to fill it, and launches some hundred kernels
+    for each tile. So its tiles grow with the input that is `resident` on it, as scratch may.
     """
-    return 8 << 20 if on_cpu() else 256 << 20
+    if on_cpu():
+        return 8 << 20
+    if not resident:
+        return 256 << 20
+    return int(min(max(1.5 * resident, 512 << 20), 4 << 30, device_memory() / 12))
+
+
+def device_memory() -> float:
+    """The bytes on one accelerator. Infinite if it does not say, or is only being compiled for."""
+    statistics = local_devices()[0].memory_stats() or {}
+    return statistics.get("bytes_limit", float("inf"))
 
 
 def tile_options(models: int) -> dict[str, Any]:
@@ -73,8 +95,7 @@ def host_memory(root: Path = Path("/")) -> float:
 def require_memory(nbytes: int, what: str, remedy: str, *, on_device: bool = False) -> None:
     """Refuse, before any work starts, something that cannot be held."""
     if on_device and not on_cpu():
-        statistics = local_devices()[0].memory_stats() or {}
-        limit = statistics.get("bytes_limit", float("inf")) * jax.device_count()
+        limit = device_memory() * jax.device_count()
     else:
         limit = host_memory() * (jax.process_count() if on_device else 1)
     if nbytes > limit:

@@ -12,7 +12,7 @@ from jax.extend.random import threefry2x32_p
 
 from hatrix._execution.arrays import Array
 from hatrix._execution.hardware import on_cpu
-from hatrix._execution.sharding import vary_like
+from hatrix._execution.sharding import partitions, vary_like
 
 FUSES = True
 """Whether a chain of elementwise steps runs as one loop, so that writing a product out pays."""
@@ -24,6 +24,12 @@ stop_gradient = lax.stop_gradient
 scan: Callable[..., Any] = lax.scan
 while_loop: Callable[..., Any] = lax.while_loop
 fori_loop: Callable[..., Any] = lax.fori_loop
+
+
+def over_columns(step: Callable, start: Any, columns: Any) -> Any:
+    """`scan`, for a short step on small matrices. On a GPU, a loop doubles its kernels."""
+    short = len(jax.tree.leaves(columns)[0]) <= 16
+    return lax.scan(step, start, columns, unroll=short and not on_cpu())
 
 
 def cond(
@@ -58,12 +64,21 @@ def alike(values: Array) -> Array:
 def _fused_sums(terms: Sequence[Array], axis: int) -> list[Array]:
     terms = list(jnp.broadcast_arrays(*terms))
     zeros = [np.zeros((), term.dtype) for term in terms]
-    return lax.reduce(
-        terms,
-        zeros,
-        lambda left, right: [a + b for a, b in zip(left, right, strict=True)],
-        [axis % terms[0].ndim],
-    )
+    axis, shape = axis % terms[0].ndim, terms[0].shape
+
+    def add(left: Sequence[Array], right: Sequence[Array]) -> list[Array]:
+        return [a + b for a, b in zip(left, right, strict=True)]
+
+    if on_cpu():
+        return lax.reduce(terms, zeros, add, [axis])
+    # On a GPU, a joint `reduce` can need more shared memory than a kernel may have, and separate
+    # ones read their inputs again. Windows need none: each thread keeps its sums in registers.
+    if len(terms) > 4 and shape[axis] and partitions(terms) == 1:
+        run = -(-shape[axis] // -(-shape[axis] // 128))
+        window = [run if i == axis else 1 for i in range(len(shape))]
+        padding = [(0, -length % size) for length, size in zip(shape, window, strict=True)]
+        terms = lax.reduce_window(terms, zeros, add, window, window, padding)
+    return [term.sum(axis) for term in terms]
 
 
 @_fused_sums.defjvp
@@ -73,8 +88,6 @@ def _(axis: int, primals: Any, tangents: Any) -> tuple[list[Array], list[Array]]
 
 def sums(terms: Sequence[Array], axis: int = -1) -> list[Array]:
     """The sum of each term, in one loop that reads their common inputs once and stores no term."""
-    if not on_cpu():  # a joint sum can need more shared memory than a GPU allows one kernel
-        return [term.sum(axis) for term in jnp.broadcast_arrays(*terms)]
     return _fused_sums(terms, axis)
 
 

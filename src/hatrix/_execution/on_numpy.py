@@ -46,6 +46,9 @@ def scan(step: Callable, state: Any, items: Any, reverse: bool = False, unroll: 
     return state, jax.tree.map(lambda *rows: np.stack(rows), *outputs[order])
 
 
+over_columns = scan
+
+
 def einsum(subscripts: str, *operands: np.ndarray) -> np.ndarray:
     """Products of two arrays go to BLAS, which `np.einsum` finds only after a slow search."""
     if len(operands) != 2:

@@ -19,7 +19,7 @@ from jax.interpreters import ad, batching, mlir
 
 from hatrix._execution.dtypes import is_inexact, store, widen
 from hatrix._execution.engine import jax_engine
-from hatrix._execution.hardware import make_room_for_a_program
+from hatrix._execution.hardware import compiling_for, make_room_for_a_program
 
 Flags = tuple[bool, ...]
 
@@ -192,8 +192,8 @@ def _program(step: Step) -> Callable:
     return jax.jit(hatrix)
 
 
-def _lower(context: Any, *arguments: Any, step: Step) -> Any:
-    with jax_engine():
+def _lower(context: Any, *arguments: Any, step: Step, cpu: bool) -> Any:
+    with jax_engine(), compiling_for(cpu=cpu):
         return mlir.lower_fun(step.lowered)(context, *arguments)
 
 
@@ -223,7 +223,8 @@ _primitive = Primitive("hatrix")
 _primitive.multiple_results = True
 _primitive.def_impl(lambda *arrays, step: step.eagerly(*arrays))
 _primitive.def_abstract_eval(lambda *types, step: step.result_types(*types))
-mlir.register_lowering(_primitive, _lower)
+mlir.register_lowering(_primitive, functools.partial(_lower, cpu=False))
+mlir.register_lowering(_primitive, functools.partial(_lower, cpu=True), platform="cpu")
 batching.primitive_batchers[_primitive] = lambda arrays, axes, step: step.mapped(arrays, (*axes,))
 ad.primitive_jvps[_primitive] = _jvp
 ad.primitive_transposes[_primitive] = _transpose

@@ -130,7 +130,8 @@ def redo_tiles(
         return jax.tree.map(put, results, call_tile(function, lambda: values, lanes * size))
 
     results = jax.tree.map(lambda a: a.reshape(lanes, length, *a.shape[1:]), results)
-    results = lax.fori_loop(0, (totals.max() + size - 1) // size, step, results)
+    with jax.named_scope("redo"):  # by which a profile tells these steps from the ordinary ones
+        results = lax.fori_loop(0, (totals.max() + size - 1) // size, step, results)
     return jax.tree.map(lambda a: a.reshape(count, *a.shape[2:]), results)
 
 

@@ -78,7 +78,7 @@ def factor_design(moments: Moments, origin: Array, error: float) -> tuple[Factor
     pivots = xp.where(found.skipped, 0, found.pivots)
     columns = found.vectors, pivots, ops.contract(found.vectors, mean[None])
     start = xp.zeros_like(mean), weight + xp.zeros_like(mean[0])
-    (h, s), (vectors, effects, squares) = ops.scan(step, start, columns)
+    (h, s), (vectors, effects, squares) = ops.over_columns(step, start, columns)
     aliased, terms = squares == 0, ops.contract(xp.abs(vectors), lengths[None])
     centered = ~every(~found.skipped | aliased)
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hatrix._execution import Array, ops, xp
+from hatrix._execution import Array, on_cpu, ops, xp
 from hatrix._kernel.columns import finite, symmetric
 from hatrix._kernel.rows import Block
 
@@ -54,7 +54,8 @@ def moments(block: Block, x_origin: Array, y_origin: Array) -> Moments:
     if shared and rows * p * p * 4 <= PAIR_BYTES:
         method = _by_pairs
     else:
-        method = _by_loops if p <= ops.UNROLLED else _by_matrix_product
+        # Past 5 columns there are several loops, and only a CPU's cache holds the rows for them.
+        method = _by_loops if p <= ops.UNROLLED and (p <= 5 or on_cpu()) else _by_matrix_product
     return Moments(totals(block), *method(block, x_origin, y_origin))
 
 
