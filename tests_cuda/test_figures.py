@@ -1,0 +1,41 @@
+"""A large batch takes one pass, little scratch, and few kernels and round trips."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+from compiled import compile_for, figures
+from jax import lax
+
+import hatrix as hx
+
+
+def test_the_counts_of_a_program_that_is_known():
+    def halves(x):
+        def step(i, total):
+            return total + lax.dynamic_slice_in_dim(x, i * 500, 500).sum(0)
+
+        return lax.cond(x[0, 0] > 0, jnp.sin, jnp.cos, lax.fori_loop(0, 4, step, x[0] * 0))
+
+    found = figures(compile_for("T4", halves, ((1000, 4096), "float32")))
+    assert found.passes == pytest.approx(2, abs=0.05)
+    assert found.round_trips == 1
+    assert 5 <= found.launches <= 20
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes", "passes"),
+    [
+        (hx.ols, [(10**6, 100, 5), (10**6, 100)], 1.3),
+        # A sort reads the labels too.
+        (lambda *rows: hx.ols_groups(*rows, 10**6), [(4 * 10**7, 5), *[(4 * 10**7,)] * 2], 1.7),
+    ],
+    ids=["own designs", "groups"],
+)
+def test_a_million_models(function, shapes, passes):
+    arguments = zip(shapes, ["float32", "float32", "int32"], strict=False)
+    with jax.enable_x64(False):
+        found = figures(compile_for("A100", lambda *rows: function(*rows).stderr, *arguments))
+    assert 0.9 <= found.passes <= passes
+    assert found.scratch <= 3 * found.input
+    assert found.launches <= 300 * found.input / 1e9
+    assert found.round_trips <= 16
