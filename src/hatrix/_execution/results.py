@@ -97,7 +97,7 @@ class lazy(Generic[Value]):
 
 def index_batch(tree: Any, batch: tuple[int, ...], key: Any) -> Any:
     """Index the batch axes of every leaf. What all models share stays shared."""
-    key = key if isinstance(key, tuple) else (key,)
+    key = tuple(map(_as_index, key if isinstance(key, tuple) else (key,)))
     if is_traced(key):
         tree = jax.tree.map(jax.numpy.asarray, tree)
         shape = jax.numpy.zeros(batch, bool)[key].shape
@@ -108,7 +108,14 @@ def index_batch(tree: Any, batch: tuple[int, ...], key: Any) -> Any:
         xp, core = namespace(leaf), leaf.shape[len(batch) :]
         if math.prod(leaf.shape[: len(batch)]) == 1 < math.prod(batch):
             return leaf.reshape((1,) * len(shape) + core)
-        parts = (np.asarray(part) if isinstance(part, list) else part for part in key)
-        return xp.asarray(xp.broadcast_to(leaf, batch + core)[(*parts, *[slice(None)] * len(core))])
+        return xp.asarray(xp.broadcast_to(leaf, batch + core)[(*key, *[slice(None)] * len(core))])
 
     return jax.tree.map(index, tree)
+
+
+def _as_index(part: Any) -> Any:
+    """A list, range or column as an array, which JAX needs. NumPy takes `[]` for floats."""
+    if isinstance(part, jax.Array) or not np.iterable(part):
+        return part
+    array = namespace(part).asarray(part)
+    return array if array.size or array.dtype == bool else array.astype(int)
