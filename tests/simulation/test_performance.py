@@ -92,3 +92,10 @@ def test_the_plot_has_a_line_for_each_condition_and_plain_labels():
 def test_bad_results_are_refused(arguments, words):
     with pytest.raises(ValueError, match=words):
         hx.performance(**arguments)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("alpha", [0.01, 0.05, 0.1])
+def test_an_exact_test_has_its_size_in_either_precision(dtype, alpha):
+    pvalues = (np.arange(1, 101) / 100).astype(dtype)
+    close(hx.performance(pvalue=pvalues, alpha=alpha).rejection.value, alpha)

@@ -79,7 +79,8 @@ def _values(outcomes: dict[str, Any], stacked: bool) -> dict[str, np.ndarray]:
         truth = found["truth"]
         values["coverage"] = (found["interval[0]"] <= truth) & (truth <= found["interval[1]"])
     if "pvalue" in found:
-        values["rejection"] = found["pvalue"] <= alpha
+        # A resampling test can give alpha exactly, which float32 may have rounded upwards.
+        values["rejection"] = found["pvalue"] <= alpha * (1 + float(np.finfo(np.float32).eps))
     kept = {name: np.where(failed, np.nan, value) for name, value in values.items()}
     return kept | {QUANTITY + name: value for name, value in further.items()}
 
