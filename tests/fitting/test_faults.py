@@ -51,6 +51,9 @@ def test_a_table_of_pvalues_needs_its_family_named():
 def test_pandas_rows_are_never_matched_against_their_labels():
     X, y = pd.DataFrame(BASE_X, list("abcdef")), pd.Series(BASE_Y, list("abcdef"))
     close(hx.ols(X, y, weights=y).coef, hx.ols(BASE_X, BASE_Y, weights=BASE_Y).coef)
+    design = hx.add_intercept(X[1])
+    assert type(design) is np.ndarray
+    close(hx.ols(design, y).coef, hx.ols(design[::-1], y[::-1]).coef)
     calls = [
         lambda: hx.ols(X, y[::-1]),
         lambda: hx.ols(X, y, weights=y[::-1]),
@@ -62,6 +65,10 @@ def test_pandas_rows_are_never_matched_against_their_labels():
         lambda: hx.ols_stream([(X, y[::-1])]),
         lambda: hx.influence(X, y[::-1]),
         lambda: hx.ols(X, y).residuals(X, y[::-1]),
+        lambda: hx.ols(X, y).predict(X, offset=y[::-1]),
+        lambda: hx.ols(X, y).predict_interval(X, "observation", weights=y[::-1]),
+        lambda: hx.ols(hx.add_intercept(X[[1]]), y[::-1]),
+        lambda: hx.ols_rolling(hx.add_intercept(X[1]), y[::-1], 3),
     ]
     for call in calls:
         with pytest.raises(ValueError, match=r"indexes of .* differ"):
@@ -135,6 +142,8 @@ def test_every_result_indexes_by_batch():
         assert whole.shape == (4,) == (len(list(whole)),)
         close(whole[2], function(X[2], y[2]), atol=1e-12)
         close(whole[[3, 0]], function(X[[3, 0]], y[[3, 0]]), atol=1e-12)
+        for key in ([], range(0), range(2), pd.Series([True, False, True, True])):
+            assert whole[key].shape == np.zeros(4)[key].shape
     moderated = hx.moderate(hx.ols(X, y))
     close([moderated[1].pvalue, moderated[1].df_prior], [moderated.pvalue[1], moderated.df_prior])
 

@@ -9,6 +9,7 @@ from hatrix._execution.arrays import (
     namespace,
     precision_of,
     same_rows,
+    with_index_of,
 )
 from hatrix._execution.autodiff import always_on_jax
 from hatrix._execution.drivers import (
@@ -101,6 +102,7 @@ __all__ = [
     "tile_options",
     "vary_like",
     "widen",
+    "with_index_of",
     "within",
     "xp",
 ]

@@ -5,6 +5,7 @@ tracer makes the whole call follow JAX's rules.
 """
 
 import itertools
+import weakref
 from collections.abc import Sequence
 from typing import Any, Protocol, TypeAlias
 
@@ -47,6 +48,22 @@ def as_arrays(**named: ArrayLike | None) -> list[Any]:
     return [None if value is None else _as_array(value, name) for name, value in named.items()]
 
 
+# The pandas indexes of live arrays that were made from frames, by the arrays' ids.
+_indexes: dict[int, Any] = {}
+
+
+def with_index_of(source: Any, array: Array) -> Array:
+    """`array`, unchanged, whose rows `same_rows` now knows by the labels of `source`'s."""
+    if _is_pandas(source):
+        _indexes[id(array)] = source.index
+        weakref.finalize(array, _indexes.pop, id(array), None)
+    return array
+
+
+def _is_pandas(value: Any) -> bool:
+    return hasattr(value, "iloc") and hasattr(value, "axes")
+
+
 def same_rows(axis: int = 0, **named: Any) -> None:
     """Refuse pandas objects whose rows have different labels, as they would be matched by position.
 
@@ -54,7 +71,9 @@ def same_rows(axis: int = 0, **named: Any) -> None:
     """
     indexes = {}
     for name, value in named.items():
-        if hasattr(value, "iloc") and hasattr(value, "axes"):
+        if id(value) in _indexes:
+            indexes[name] = _indexes[id(value)]
+        elif _is_pandas(value):
             across = value.ndim == 2 and name != "X" and axis in (1, -1)
             if not across or type(value.columns).__name__ != "RangeIndex":
                 indexes[name] = value.axes[across]
@@ -62,7 +81,7 @@ def same_rows(axis: int = 0, **named: Any) -> None:
         if len(index) == len(other) and not index.equals(other):
             raise ValueError(
                 f"The indexes of {first} and {name} differ, so their rows may not be the same "
-                f"observations. Align them, as with {name}.loc[{first}.index], or pass "
+                f"observations. Put them in one order, as with {name}.loc[index], or pass "
                 f"{name}.to_numpy() to match them by position."
             )
 

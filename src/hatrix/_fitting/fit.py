@@ -195,6 +195,7 @@ class Fit(Estimates):
     def predict(self, X_new: ArrayLike, *, offset: ArrayLike | None = None) -> Array:
         """`(..., m)`: the means at `X_new (..., m, p)`, and NaN for a row that is not estimable."""
         self._need_every_effect("predict")
+        same_rows(-1, X=X_new, offset=offset)
         rows = linear_rows(self, X_new, "X_new")
         return apply(self, self._predict, rows, beside(rows, offset, "offset"))
 
@@ -230,6 +231,7 @@ class Fit(Estimates):
         """
         self._need_every_effect("predict_interval")
         choice("kind", kind, ("mean", "observation"))
+        same_rows(-1, X=X_new, offset=offset, weights=weights)
         rows = linear_rows(self, X_new, "X_new")
         noise = beside(rows, weights if kind == "observation" else None, "weights")
         operands = _alpha(self, level), rows, beside(rows, offset, "offset"), noise

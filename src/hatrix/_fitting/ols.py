@@ -2,7 +2,15 @@
 
 from collections.abc import Sequence
 
-from hatrix._execution import ABSENT, Array, ArrayLike, as_arrays, precision_of, same_rows
+from hatrix._execution import (
+    ABSENT,
+    Array,
+    ArrayLike,
+    as_arrays,
+    precision_of,
+    same_rows,
+    with_index_of,
+)
 from hatrix._fitting.fit import Fit, Ginv, is_min_norm
 from hatrix._inference.absorbed import for_covariance
 from hatrix._inference.robust import Clusters, Cov, estimate_with, read_clusters, read_covariance
@@ -73,9 +81,12 @@ def ols(
 
 
 def add_intercept(X: ArrayLike) -> Array:
-    """`(..., n, p + 1)`: X with a first column of ones. A vector `(n,)` is one predictor."""
+    """`(..., n, p + 1)`: X with a first column of ones. A vector `(n,)` is one predictor.
+
+    The result is a plain array, but a fit still checks a pandas X's index against that of y.
+    """
     (columns,) = as_arrays(X=X)
     if columns is None or columns.ndim == 0:
         raise ValueError(f"X must have shape (..., n, p) or (n,), but got {X!r}.")
     columns = columns.astype(precision_of(columns), copy=False)
-    return with_ones(columns[:, None] if columns.ndim == 1 else columns)
+    return with_index_of(X, with_ones(columns[:, None] if columns.ndim == 1 else columns))
