@@ -1,5 +1,7 @@
 """Classical tests as special cases, sizes, flags, comparisons and transformations."""
 
+import pickle
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -71,7 +73,7 @@ def test_a_variance_of_zero_is_exact():
     flat = y - 0.99 * hx.ols(np.eye(10)[g], y).coef[g]
     fit = hx.gls(X, flat, RE(g))
     assert fit.status == Status.BOUNDARY
-    assert fit.error_parameters["random_cov"][0] == 0
+    assert pickle.loads(pickle.dumps(fit)).error_parameters["random_cov"][0] == 0
     assert_allclose(fit.pvalue, hx.ols(X, flat).pvalue)
 
 

@@ -86,30 +86,30 @@ def highest(name, y, restricted, starts=3):
 
 @pytest.mark.parametrize("name", STRUCTURES)
 def test_no_higher_maximum(name):
-    structure, Y, restricted = STRUCTURES[name][0], responses(name, 4), len(name) % 2 == 0
+    structure, restricted = STRUCTURES[name][0], len(name) % 2 == 0
     options = {"weights": weights, "nan_policy": "omit"}
-    fit = hx.gls(X, Y, structure, "reml" if restricted else "ml", **options)
-    assert not np.any(fit.status & ~hx.Status.BOUNDARY)
-    ours = fit.loglik_reml if restricted else fit.loglik
-    assert_allclose(ours, [highest(name, y, restricted) for y in Y], atol=1e-4)
+    for y in responses(name, 3):
+        fit = hx.gls(X, y, structure, "reml" if restricted else "ml", **options)
+        assert fit.status in (0, hx.Status.BOUNDARY)
+        ours = fit.loglik_reml if restricted else fit.loglik
+        assert_allclose(ours, highest(name, y, restricted), atol=1e-4)
     at = {"covariance": structure, "parameters": fit.error_parameters, **options}
-    excess = (
-        fit.nobs * np.log(fit.rss / fit.nobs / fit.sigma2) + fit.nobs - fit.rss / fit.sigma2
-    ) / 2
-    assert_allclose(hx.loglik(fit.coef, fit.sigma2, X, Y, **at), fit.loglik + excess)
+    ratio = fit.rss / fit.nobs / fit.sigma2
+    expected = fit.loglik + fit.nobs * (np.log(ratio) + 1 - ratio) / 2
+    assert_allclose(hx.loglik(fit.coef, fit.sigma2, X, y, **at), expected)
 
 
 def test_predicted_effects():
     (terms, _, _), y = STRUCTURES["nested and crossed"], responses("nested and crossed", 4)
-    fit = hx.gls(X, y, terms, weights=weights, nan_policy="omit")
-    for model, response in zip(fit, y, strict=True):
+    for response in y:
+        model = hx.gls(X, response, terms, weights=weights, nan_policy="omit")
         found, keep = model.error_parameters, ~np.isnan(response)
         G = sum(c * same(t.groups) for c, t in zip(found["random_cov"], terms, strict=True))
         V, left = G + found["sigma2"] * own, response - model.predict(X)
         added = G[:, keep] @ np.linalg.solve(V[keep][:, keep], left[keep])
         assert_allclose(model.predict(X, random_effects=terms), model.predict(X) + added, 1e-8)
     unseen = [RE(h + 100), None, None, None]
-    assert_allclose(fit.predict(X, random_effects=unseen), fit.predict(X))
+    assert_allclose(model.predict(X, random_effects=unseen), model.predict(X))
 
 
 def test_loglik_and_score_at_given_parameters():

@@ -243,7 +243,7 @@ def level_values(values: Array, codes: Array) -> Array:
 
 def running_max(values: Array, axis: int) -> Array:
     """The largest value so far, along an axis."""
-    return lax.cummax(values, axis)
+    return lax.cummax(jnp.asarray(values), axis)
 
 
 def running_sums(values: Array, axis: int, from_end: bool = False) -> Array:

@@ -35,10 +35,10 @@ class MixedFit(Fit):
     fitted θ, which maximises the one that the method names.
     """
 
-    _parameters: dict[str, Any] = dataclasses.field(kw_only=True)
-    _effects: tuple[Array, ...] = dataclasses.field(kw_only=True)
-    _keys: tuple[Array, ...] = dataclasses.field(kw_only=True)
-    _names: tuple[tuple | None, ...] = static(kw_only=True)
+    _parameters: dict[str, Any] = dataclasses.field(default_factory=dict)
+    _effects: tuple[Array, ...] = ()
+    _keys: tuple[Array, ...] = ()
+    _names: tuple[tuple | None, ...] = static(default=())
 
     @property
     def error_parameters(self) -> dict[str, Any]:
