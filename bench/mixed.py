@@ -4,6 +4,7 @@ A loop over glmm is timed on its first 200 models, on one core, and scaled up. T
 processor seconds over all cores, which other work on the machine disturbs less.
 """
 
+import os
 import subprocess
 import sys
 import time
@@ -21,7 +22,7 @@ FRESH = """
 import numpy as np, hatrix as hx
 rng = np.random.default_rng(0)
 subject, day = np.divmod(np.arange(180), 10)
-y = 25 * rng.normal(size=18)[subject] + day * rng.normal(10, 6, 18)[subject] + rng.normal(0, 25, 180)
+y = rng.normal(rng.normal(250, 25, 18)[subject] + day * rng.normal(10, 6, 18)[subject], 25)
 hx.gls(hx.add_intercept(day), y, hx.RandomEffects(subject, day)).pvalue
 """
 rng = np.random.default_rng(0)
@@ -95,4 +96,5 @@ if __name__ == "__main__":
         print(f"| {work} | {mine:.3g} | {theirs:.3g} |")
     begun = time.perf_counter()
     subprocess.run([sys.executable, "-c", FRESH], check=True)
-    print(f"\nRandom slopes in a fresh process: {time.perf_counter() - begun:.1f} s with imports")
+    wall, used = time.perf_counter() - begun, sum(os.times()[2:4])
+    print(f"\nRandom slopes, fresh process, with imports: {wall:.1f} s ({used:.1f} s of processor)")

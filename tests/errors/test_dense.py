@@ -80,7 +80,7 @@ def highest(name, y, restricted, starts=3):
     (_, k, V), rng = STRUCTURES[name], np.random.default_rng(1)
     return -min(
         optimize.minimize(lambda t: -dense_loglik(V(t), y, restricted), t, bounds=[(-7, 7)] * k).fun
-        for t in rng.normal(size=(starts, k))
+        for t in rng.normal(size=(starts, k)) * (-1) ** np.arange(starts)[:, None]
     )
 
 
