@@ -5,7 +5,8 @@ import pytest
 import reference
 
 import hatrix as hx
-from hatrix._layouts import effects
+from hatrix._inference import absorbed as covariances
+from hatrix._layouts import absorbed, effects
 
 N = 90
 
@@ -146,8 +147,7 @@ def test_what_is_out_of_reach_is_refused_with_the_remedy():
     rng, row = np.random.default_rng(0), np.arange(8000)
     X, y, factors = rng.normal(size=(8000, 1)), rng.normal(size=8000), [row // 8, row % 1000]
     fit = hx.ols(X, y, absorb=factors, clusters=row // 8)
-    assert fit.cov_type == "cluster"
-    with pytest.raises(ValueError, match='Pass cov="cluster"'):
+    with pytest.raises(ValueError, match='or pass cov="cluster"'):
         hx.ols(X, y, absorb=factors, cov="CR2", clusters=row // 8)
     with pytest.raises(ValueError, match='Pass cov="HC1"'):
         hx.ols(X, y, absorb=factors, cov="HC3")
@@ -155,3 +155,27 @@ def test_what_is_out_of_reach_is_refused_with_the_remedy():
         fit.predict(X)
     with pytest.raises(ValueError, match="as a list"):
         hx.ols(X, y, absorb=np.column_stack(factors))
+
+
+def test_the_rank_of_large_factors_that_share_effects(monkeypatch):
+    """Trade between countries, with exporter-year, importer-year and pair effects."""
+    monkeypatch.setattr(absorbed, "can_expand", lambda factors: False)
+    rng, (i, j, t) = np.random.default_rng(0), np.indices((6, 5, 4)).reshape(3, -1)
+    X, y = rng.normal(size=(120, 1)), rng.normal(size=120)
+    weights = np.stack([i >= 0, i != j, (i != 0) & (t != 2)])
+    factors = [4 * i + t, 4 * j + t, 5 * i + j]
+    full = hx.ols(with_dummies(X, factors), y, weights=weights)
+    same(hx.ols(X, y, weights=weights, absorb=factors), full)
+
+
+def test_few_unequal_clusters_across_too_many_levels(monkeypatch):
+    rng, (firm, day) = np.random.default_rng(0), np.indices((20, 12)).reshape(2, -1)
+    state = np.repeat(np.arange(6), [1, 1, 1, 2, 3, 12])[firm]
+    X = (rng.normal(size=(6, 12))[state, day] + 0.3 * rng.normal(size=240))[:, None]
+    Y = rng.normal(size=(2000, 240)) + rng.normal(size=(2000, 6, 12)).cumsum(-1)[:, state, day] / 2
+    options = {"absorb": [firm, day], "clusters": state, "weights": (1 + day % 2) * (firm != 19)}
+    exact = hx.ols(X, Y, **options)
+    monkeypatch.setattr(covariances, "can_expand", lambda factors: False)
+    fit = hx.ols(X, Y, **options)
+    assert 0.03 < np.mean(fit.pvalue < 0.05) < 0.075
+    assert 0.85 < np.median(fit.stderr / exact.stderr) < 1.15

@@ -6,11 +6,13 @@ from typing import Any
 import numpy as np
 
 from hatrix._execution import ABSENT, Array, Operand, ops, prepare, xp
+from hatrix._inference.clusters import Crossing
 from hatrix._inference.numerics import positive
 from hatrix._inference.robust import Robust
 from hatrix._inference.rows import leverages, prepare_on_rows
 from hatrix._kernel import Block, Solution, orthonormal_basis
-from hatrix._layouts import Factor, Levels, Problem, can_expand, design_of, expanded
+from hatrix._layouts import Factor, Levels, Problem, can_expand, crossed, design_of, expanded
+from hatrix._layouts.effects import usable
 
 
 def for_covariance(
@@ -20,10 +22,10 @@ def for_covariance(
     problem: Problem,
     factors: Sequence[Factor],
     clusters: Sequence[Factor],
-) -> tuple[Robust, Operand]:
-    """The kind of covariance, and the `absorbed` of `estimate_with`.
+) -> Operand:
+    """The `absorbed` of `estimate_with`.
 
-    Unless CR2 was `chosen` by name, it gives way to `"cluster"` where it is out of reach.
+    Unless CR2 was `chosen` by name, it is approximated where it is out of reach.
     """
     rows = Problem(problem.X, weights=problem.weights)
     if robust.kind == "CR2":
@@ -36,17 +38,19 @@ def for_covariance(
         nested = [factor for factor in factors if _is_nested(factor, clusters[0])]
         across = [factor for factor in factors if all(factor is not f for f in nested)]
         if can_expand(across):
-            return robust, expanded(rows, across, nested) if across else ABSENT
+            return expanded(rows, across, nested) if across else ABSENT
         if chosen:
             raise ValueError(
                 f"CR2 needs a column for each of the {sum(f.size for f in across):,} absorbed "
-                'levels that cut across the clusters, which are too many. Pass cov="cluster".'
+                "levels that cut across the clusters, which are too many. Leave cov out for "
+                'an approximation, or pass cov="cluster".'
             )
-        robust = robust._replace(kind="cluster")
+        codes = [f.codes for f in (*across, *(crossed(f, clusters[0]) for f in across))]
+        return prepare(_crossing, problem.weights, *codes, counts=tuple(f.size for f in across))
     if robust.kind == "cluster":
         both = [*factors, *clusters[:2]]
         counts = tuple(factor.size for factor in factors)
-        return robust, prepare(_counted, problem.weights, *(f.codes for f in both), counts=counts)
+        return prepare(_counted, problem.weights, *(f.codes for f in both), counts=counts)
     if robust.kind in ("HC2", "HC3"):
         first, *rest = factors
         if not can_expand(rest):
@@ -56,10 +60,8 @@ def for_covariance(
             )
         others = expanded(rows, rest, [first]) if rest else ABSENT
         operands = first.codes, others
-        return robust, prepare_on_rows(
-            _leverage, design_of(solved), rows, *operands, count=first.size
-        )
-    return robust, ABSENT
+        return prepare_on_rows(_leverage, design_of(solved), rows, *operands, count=first.size)
+    return ABSENT
 
 
 def _is_nested(factor: Factor, clusters: Factor) -> bool:
@@ -67,6 +69,18 @@ def _is_nested(factor: Factor, clusters: Factor) -> bool:
     levels, labels = factor.codes.value, clusters.codes.value.ravel()
     owners[levels] = labels
     return bool(np.all(owners[levels] == labels))
+
+
+def _crossing(weights: Any, *codes: Array, counts: tuple[int, ...]) -> Crossing:
+    """From the codes of each factor, and then those of its cells with the clusters."""
+    w, cells = xp.ones(codes[0].shape) if weights is None else usable(weights), codes[len(counts) :]
+    gains = []
+    for own, cell, count in zip(codes, cells, counts, strict=False):
+        both = Levels(own, count), Levels(cell, w.shape[-1])
+        whole, part = (positive(levels.at_rows(levels.sums(w))) for levels in both)
+        left = 1 - part / whole
+        gains.append(w / part * (xp.where(left > 1e-9, left, 1) ** -0.5 - 1))
+    return Crossing(cells, tuple(gains))
 
 
 def _counted(weights: Any, *codes: Array, counts: tuple[int, ...]) -> Array:

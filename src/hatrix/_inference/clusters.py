@@ -33,6 +33,29 @@ Sizes = tuple[tuple[int, int], ...]
 """The `size` and `most` of each `Factor`."""
 
 
+class Crossing(NamedTuple):
+    """Absorbed factors that cut across the clusters, with too many levels to write out.
+
+    If a level has the share s of its weight in one cluster, its dummy alone would make CR2 multiply
+    the mean residual of that cell by (1 − s)^(−1/2). That is done for each factor in turn, and the
+    design's own adjustment follows. The df are those of the design.
+    """
+
+    cells: tuple[Array, ...]
+    gains: tuple[Array, ...]
+    """`(b, m)`: the multiple of its cell's summed pulls that each row gains."""
+
+    def adjusted(self, pulls: Array) -> Array:
+        for codes, gain in zip(*self, strict=True):
+            cells = Levels(codes, codes.shape[-1])
+            pulls = pulls + gain * cells.at_rows(cells.sums(pulls))
+        return pulls
+
+
+Others = tuple[Array, Solution] | Crossing | None
+"""Further columns of the design, orthogonal to these, and their solution. Or their stand-in."""
+
+
 class Clustered(Sandwich):
     """Its `degrees` are one fewer than the clusters in use."""
 
@@ -152,11 +175,11 @@ def _classes(
     block: Block,
     levels: Levels,
     tables: tuple | None,
-    others: tuple | None,
+    others: Others,
     in_order: bool,
 ) -> list[_Class]:
     Q, p = orthonormal_basis(block, solution), block.X.shape[-1]
-    if others is not None:
+    if others is not None and not isinstance(others, Crossing):
         Q = xp.concatenate(
             _side_by_side(orthonormal_basis(block._replace(X=others[0]), others[1]), Q), -1
         )
@@ -186,7 +209,7 @@ def cr2_sampling(
     block: Block,
     codes: Array,
     tables: tuple | None,
-    others: tuple | None,
+    others: Others,
     *,
     sizes: Sizes,
     in_order: bool,
@@ -202,16 +225,13 @@ def cr2(
     block: Block,
     codes: Array,
     tables: tuple[Array, ...] | None,
-    others: tuple[Array, Solution] | None,
+    others: Others,
     *,
     sizes: Sizes,
     in_order: bool,
     sampling: bool,
 ) -> tuple[Sandwich, Array]:
-    """`tables` list the rows by cluster, if all models have the same clusters.
-
-    `others` are further columns of the design, orthogonal to these, and their solution.
-    """
+    """`tables` list the rows by cluster, if all models have the same clusters."""
     levels = Levels.of(codes, *sizes[0])
     classes, count = (
         _classes(solution, block, levels, tables, others, in_order),
@@ -221,6 +241,7 @@ def cr2(
     blind = xp.where((count < 2)[:, None, None], xp.eye(block.X.shape[-1]), blind)
 
     def meat(Q: Array, mixture: Array | None, pulls: Array) -> Meat:
+        pulls = others.adjusted(pulls) if isinstance(others, Crossing) else pulls
         e = pulls if block.weights is None else pulls / positive(root(block.row_weights))
         scores = mixed(xp.concatenate([kind.scores(e) for kind in classes], 1), mixture)
         constant = weighted_sums(Q, block.row_weights)[0]

@@ -5,6 +5,7 @@ for the other factors' effects. The rank of D comes from the graph in which rows
 """
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -169,15 +170,27 @@ def residualize(column: Array, dummies: Dummies) -> tuple[Array, Array, Array]:
 
 
 def dummy_rank(dummies: Dummies) -> Array:
-    """`(b,)`: the rank of D for one or two factors, and an upper bound for more."""
+    """`(b,)`: the rank of D for one or two factors, and an upper bound for more.
+
+    What a factor shares with an earlier one is spanned by the dummies of their connected sets. So
+    what it shares with two has at least the rank of two such factors, whose rows are its levels.
+    """
     rank: Any = sum(xp.sum(total > 0, -1, dtype=np.int32) for total in dummies.totals)
-    for j in range(1, len(dummies.codes)):
-        rank = rank - functools.reduce(xp.maximum, (_pieces(dummies, i, j) for i in range(j)))
+    for j, total in enumerate(dummies.totals[1:], 1):
+        counts, names = zip(*(_pieces(dummies, i, j) for i in range(j)), strict=True)
+        shared = [
+            dummy_rank(make_dummies(total > 0, *pair, counts=(total.shape[-1],) * 2))
+            for pair in itertools.combinations(names, 2)
+        ]
+        rank = rank - functools.reduce(xp.maximum, shared or counts)
     return xp.asarray(rank)
 
 
-def _pieces(dummies: Dummies, i: int, j: int) -> Array:
-    """The connected sets of two factors' levels. Each takes the name of its last level of j."""
+def _pieces(dummies: Dummies, i: int, j: int) -> tuple[Array, Array]:
+    """How many connected sets two factors' levels form, and the set of each level of j.
+
+    A set takes the name of its last level of j.
+    """
     one, two, present = dummies.factors[i], dummies.factors[j], dummies.totals[j] > 0
     index = xp.arange(two.size, dtype=np.int32)
 
@@ -198,4 +211,6 @@ def _pieces(dummies: Dummies, i: int, j: int) -> Array:
         return new, xp.any(new != names) & xp.any(count(new) > 1)
 
     start = index + xp.zeros_like(present & (dummies.totals[i][:, :1] > 0), np.int32)
-    return count(ops.while_loop(lambda state: state[1], step, (start, present.any()))[0])
+    names = ops.while_loop(lambda state: state[1], step, (start, present.any()))[0]
+    # Once a single set is left the search stops, before all its levels have heard.
+    return count(names), xp.where(count(names)[:, None] > 1, names, 0)
