@@ -1,26 +1,13 @@
-"""Small-sample cluster tests, HC3 and absorbed fixed effects."""
+"""Small-sample cluster tests and absorbed fixed effects."""
 
 import sys
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pandas as pd
-from harness import check, heading, realistic, report, seconds
+from harness import check, heading, realistic, report, seconds, tiled
 from scipy.special import stdtr
-from threadpoolctl import threadpool_limits
 
 import hatrix as hx
-
-POOL = ThreadPoolExecutor()
-
-
-def tiled(function, X, y):
-    """On tiles of 1 MB, with a thread for each core and one BLAS thread."""
-    size = (1 << 20) // X[0].nbytes
-    with threadpool_limits(1):
-        starts = range(0, len(X), size)
-        parts = POOL.map(lambda i: function(X[i : i + size], y[i : i + size]), starts)
-        return np.concatenate(list(parts))
 
 
 def whiten(X, y):
@@ -48,29 +35,16 @@ def numpy_cr2(X, y, clusters=10):
     return 2 * stdtr(df, -np.abs(coef) / np.sqrt(variance))
 
 
-def numpy_hc3(X, y):
-    pinv = X @ np.linalg.inv(X.mT @ X)
-    e = y - (X @ (pinv.mT @ y[..., None]))[..., 0]
-    e /= 1 - np.einsum("bnp,bnp->bn", pinv, X)
-    pinv *= pinv
-    return np.sqrt((e * e)[:, None] @ pinv)[:, 0]
-
-
 def against_numpy(work, ours, theirs, X, y):
     check(ours(), theirs(X, y), 1e-4)
-    peers = {"NumPy, batched": seconds(theirs, X, y), "NumPy, tiled": seconds(tiled, theirs, X, y)}
-    report(work, seconds(ours, budget=3), peers)
+    peers = {"batched NumPy": seconds(theirs, X, y), "tiled NumPy": seconds(tiled, theirs, X, y)}
+    report(work, seconds(ours), peers)
 
 
 def cr2():
     (X, y), g = realistic(10_000, 200, 4), np.arange(200) // 20
     work = "CR2 p-values, 10,000 × 200 × 4, 10 clusters"
     against_numpy(work, lambda: hx.ols(X, y, clusters=g).pvalue, numpy_cr2, X, y)
-
-
-def hc3():
-    X, y = realistic(10_000, 100, 5)
-    against_numpy("HC3, 10,000 × 100 × 5", lambda: hx.ols(X, y, cov="HC3").stderr, numpy_hc3, X, y)
 
 
 def absorbed(responses=1, n=1_000_000):
@@ -97,7 +71,7 @@ def absorbed(responses=1, n=1_000_000):
 
     check(ours(), theirs())
     work = f"Two absorbed factors, {responses} × {n:,} × 3"
-    report(work, seconds(ours, budget=3), {"pyfixest": seconds(theirs)})
+    report(work, seconds(ours), {"pyfixest": seconds(theirs)})
 
 
 def many_responses():
@@ -106,7 +80,7 @@ def many_responses():
 
 def main(*names):
     heading("Clusters and absorbed effects")
-    for part in (cr2, hc3, absorbed, many_responses):
+    for part in (cr2, absorbed, many_responses):
         if not names or part.__name__ in names:
             part()
 

@@ -60,8 +60,6 @@ def main():
         better = np.minimum(calls * slow.sum(), compiling.sum() + calls * fast.sum())
         figures = " | ".join(f"{1e3 * a.sum():,.1f}" for a in (slow, compiling, fast))
         print("| {:,} × {} × {} |".format(*shape), figures, f"| {(chosen / better).max():.1f} |")
-        if os.environ.get("V"):
-            print(np.c_[slow, compiling, fast, waited, compiling / (slow - fast)].round(4))
 
 
 if __name__ == "__main__":

@@ -1,16 +1,14 @@
 """Missing values, groups, scans, windows, streams and xarray."""
 
-import os
-from concurrent.futures import ThreadPoolExecutor
 
+import jax
 import numpy as np
 import peers
 import polars as pl
 import polars_ds
 import xarray as xr
-from harness import check, heading, realistic, report, seconds
+from harness import check, heading, realistic, report, seconds, tiled
 from statsmodels.regression.rolling import RollingOLS
-from threadpoolctl import threadpool_limits
 
 import hatrix as hx
 
@@ -39,18 +37,20 @@ def genotypes(candidates=20_000):
 def missing():
     X, Y = with_gaps()
 
-    def by_hand():
+    pairs = (X[:, :, None] * X[:, None]).reshape(len(X), -1)
+
+    def by_hand(Y):
         used = ~np.isnan(Y)
         filled = np.where(used, Y, 0)
-        inverse = np.linalg.inv((X.T * used[:, None]) @ X)
+        inverse = np.linalg.inv((used @ pairs).reshape(-1, 10, 10))
         coef = (inverse @ (filled @ X)[..., None])[..., 0]
         e = (filled - coef @ X.T) * used
         variance = np.einsum("bn,bn->b", e, e) / (used.sum(1) - 10)
         return coef, np.sqrt(variance[:, None] * np.einsum("bii->bi", inverse))
 
-    check(peers.hatrix(X, Y, nan_policy="omit"), by_hand())
+    check(peers.hatrix(X, Y, nan_policy="omit"), by_hand(Y))
     ours = seconds(lambda: peers.hatrix(X, Y, nan_policy="omit"))
-    report("20,000 × 200 × 10, 5% missing", ours, {"NumPy by hand": seconds(by_hand)})
+    report("20,000 × 200 × 10, 5% missing", ours, {"tiled NumPy": seconds(tiled, by_hand, Y)})
 
 
 def groups():
@@ -74,35 +74,30 @@ def groups():
 def scan():
     G, Y, X = genotypes()
 
-    def by_hand(size=128):
-        """Tiles of 1 MB, a thread for each core, and one matrix product for each tile."""
+    def by_hand():
+        """One matrix product for each tile."""
         Q = np.linalg.qr(X)[0]
         e = Y - Y @ Q @ Q.T
         readers = np.hstack([Q, (e / np.linalg.norm(e, axis=1, keepdims=True)).T])
-        t = np.empty((len(G), len(Y)))
 
-        def tile(start):
-            g = G[start : start + size].astype(float)
-            found = g @ readers
-            own, cross = found[:, :10], found[:, 10:]
+        def tile(g):
+            g = g.astype(float)
+            own, cross = np.split(g @ readers, [10], 1)
             squares = (np.vecdot(g, g) - np.vecdot(own, own))[:, None]
-            t[start : start + size] = cross * np.sqrt(989 / (squares - cross * cross))
+            return cross * np.sqrt(989 / (squares - cross * cross))
 
-        list(pool.map(tile, range(0, len(G), size)))
-        return t.T
+        return tiled(tile, G, nbytes=1 << 17).T
 
     def ours(G, **options):
         return hx.ols_scan(G, Y, X, **options).tvalue
 
-    with ThreadPoolExecutor(os.cpu_count()) as pool, threadpool_limits(1):
-        check(ours(G), by_hand())
-        theirs = seconds(by_hand)
-    report("scan, 20,000 × 1,000 × 25", seconds(ours, G, budget=3), {"tiled NumPy": theirs})
+    check(ours(G), by_hand())
+    report("scan, 20,000 × 1,000 × 25", seconds(ours, G), {"tiled NumPy": seconds(by_hand)})
     gaps = np.random.default_rng(1).random(G.shape) < 0.01
     kinds = {"masked": (np.ma.array(G, mask=gaps), G), "NaN": (np.where(gaps, np.nan, G), 1.0 * G)}
     for kind, (called, complete) in kinds.items():
-        omitted = seconds(lambda G: ours(G, nan_policy="omit"), called, budget=3)
-        report(f"scan, 1% {kind}", omitted, {"no gaps": seconds(ours, complete, budget=2)})
+        omitted = seconds(lambda G: ours(G, nan_policy="omit"), called)
+        report(f"scan, 1% {kind}", omitted, {"no gaps": seconds(ours, complete)})
 
 
 def rolling():
@@ -149,9 +144,33 @@ def pixels():
     report("trends of 100,000 series with gaps", seconds(ours), {"xarray polyfit": seconds(theirs)})
 
 
+def under_jit():
+    """There is no peer under jit, so each is timed beside the same call on NumPy arrays."""
+    X, y, labels = grouped(10_000)
+    design, Y = X[:100], y.reshape(-1, 100)
+    calls = {
+        "10,000 groups": (lambda *a: hx.ols_groups(*a, 10_000).stderr, X, y, labels),
+        "50,000 windows": (lambda *a: hx.ols_rolling(*a, 250).stderr, X[:50_000], y[:50_000]),
+        "stream, 400,000 × 5": (lambda X, y: hx.ols_stream([(X, y)]).stderr, X, y),
+        "199 wild resamples of 4,000": (
+            lambda *a: hx.bootstrap(*a, 199, method="wild").stderr,
+            design,
+            Y,
+        ),
+        "199 permutations of 4,000": (
+            lambda *a: hx.permutation_test(*a, np.eye(5)[1], 199).pvalue,
+            design,
+            Y,
+        ),
+    }
+    for work, (call, *arrays) in calls.items():
+        ours = seconds(jax.jit(call), *jax.device_put(arrays))
+        report(f"{work}, jit", ours, {"hatrix on NumPy arrays": seconds(call, *arrays)})
+
+
 def main():
     heading("Layouts")
-    for part in (missing, groups, scan, rolling, stream, pixels):
+    for part in (missing, groups, scan, rolling, stream, pixels, under_jit):
         part()
 
 
