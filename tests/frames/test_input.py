@@ -195,7 +195,7 @@ def test_an_unseen_level_is_named(library):
         ("y ~ C(g, contr.treatment('z'))", {}, "Could not code"),
         ("y - dose ~ g", {}, "inside I"),
         ("y / dose ~ g", {}, "inside I"),
-        ("y ~ dose | g", {}, "pass by="),
+        ("y | g ~ dose", {}, "outside brackets"),
         ("y ~ lag(dose)", {}, "across groups"),
         ("y ~ I(dose^2)", {}, r"Write I\(dose \*\* 2\)"),
         ("y ~ I(dose.shift(1))", {"by": "g"}, "from one group of by into another"),

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from hatrix._execution import choice, require_memory
+from hatrix._execution import choice
 from hatrix._frames.design import Product
 from hatrix._frames.fitted import Fitted, tidy
 from hatrix._frames.formula import Term
@@ -43,6 +43,9 @@ def anova(fitted: Fitted, type: AnovaType) -> Frame:
         for name, column in values.items():
             column[..., :-1][chosen] = getattr(table, name)
     values["df"][..., -1], values["sum_sq"][..., -1] = fit.df_resid, fit.rss
+    if fitted.sample.errors:  # each term is measured against its own error
+        explained = values["fvalue"] * values["df"]
+        values["partial_eta2"] = explained / (explained + values["df_den"])
     failed = np.isnan(np.asarray(fit.rss))
     notes = _notes(values, failed, _empty_cells(fitted, fitted.sample, [*terms, ()]))
     notes.positions[..., -1] = np.where(failed, len(NOTES) - 1, 0)
@@ -53,6 +56,8 @@ def anova(fitted: Fitted, type: AnovaType) -> Frame:
 
 def manova(fitted: Fitted, type: AnovaType, test: ManovaTest) -> Frame:
     sample = fitted.sample
+    fitted.require_independent("manova", "Use anova, which tests each response.")
+    fitted.require_every_effect("manova")
     if sample.y.ndim == 1 or sample.robust.kind != "classical":
         raise ValueError(
             'manova needs several responses, as in "y1 + y2 ~ x", and cov="classical".'
@@ -62,7 +67,7 @@ def manova(fitted: Fitted, type: AnovaType, test: ManovaTest) -> Frame:
     blocks, terms = _terms(fitted, type)
     jointly = sample.jointly()
     ((_, _, X),) = _recoded(fitted, jointly, blocks, type)
-    rows = _rows_by_model(jointly, len(sample.y) + X.shape[-1])
+    rows = jointly.rows_by_model(len(sample.y) + X.shape[-1])
     Y = sample.y if sample.offset is None else sample.y - sample.offset
     weights = (rows >= 0) * (1 if sample.weights is None else sample.weights[rows])
     Y, weights = np.moveaxis(Y[:, rows], 0, -2), np.where(rows >= 0, weights, 0)
@@ -141,17 +146,3 @@ def _sum_coded(codes: np.ndarray, present: np.ndarray) -> list[np.ndarray]:
     k = present.shape[-1]
     last = codes == k - 1 - np.argmax(present[..., ::-1], -1)
     return [1.0 * (codes == j) - (last & present[..., j]) for j in range(max(k - 1, 1))]
-
-
-def _rows_by_model(sample: Sample, width: int) -> np.ndarray:
-    """`([groups], m)`: the rows in use, padded with −1."""
-    rows = np.flatnonzero(sample.used[0])
-    if not sample.groups:
-        return rows if rows.size else np.array([-1])
-    counts = sample.tally()[0]
-    longest = max(counts.max(), 1)
-    what = f"{len(counts):,} groups padded to the {longest:,} rows of the largest"
-    require_memory(32 * len(counts) * int(longest) * width, what, "Test the large groups apart.")
-    padded = np.full((len(counts), longest), -1)
-    padded[np.arange(longest) < counts] = rows[np.argsort(sample.groups.codes[rows], kind="stable")]
-    return padded

@@ -59,6 +59,8 @@ class Design:
             return [frozenset(sum(chosen, ())) for chosen in itertools.product(*options)]
 
         blocks, terms = {}, self.formula.terms
+        if self.formula.absorbed:  # they span the intercept, which then has no column
+            terms = [(), *filter(None, terms)]
         for i, term in enumerate(terms):
             earlier = [other for other in terms[:i] if share or set(other) < set(term)]
             spanned = {piece for other in earlier for piece in pieces(other)}
@@ -66,7 +68,7 @@ class Design:
             blocks[term] = _merge(
                 [{name: name in self.factors for name in term if name in piece} for piece in new]
             )
-        return blocks
+        return {term: own for term, own in blocks.items() if term or not self.formula.absorbed}
 
     def width(self, blocks: Sequence[Product]) -> int:
         def count(name: str, reduced: bool) -> int:
@@ -90,7 +92,8 @@ class Design:
     def _require_memory(self, n: int) -> None:
         p = sum(map(self.width, self.blocks.values()))
         sizes = ", ".join(f"{name} has {len(f.levels):,}" for name, f in self.factors.items())
-        remedy = f"Of levels, {sizes}. For a model per level, pass by=." if sizes else ""
+        remedy = "Absorb a factor, as in y ~ x | g. For a model per level, pass by=."
+        remedy = f"Of levels, {sizes}. {remedy}" if sizes else ""
         # A fit works on some tens of p × p matrices.
         require_memory(8 * p * (2 * n + 32 * p), f"A design of {n:,} × {p:,}", remedy)
 

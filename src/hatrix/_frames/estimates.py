@@ -1,17 +1,17 @@
 """Coefficients, the statistics of each model, and tests of hypotheses and nested models."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
+from hatrix._distributions import t_critical
+from hatrix._execution import data, execute
 from hatrix._fitting.fit import Fit
 from hatrix._frames.fitted import Fitted
 from hatrix._frames.hypotheses import read_hypotheses
-from hatrix._frames.sample import Sample
 from hatrix._frames.table import Frame, Repeated
-from hatrix._inference.compare import compare as compare_fits
 from hatrix._inference.describe import status_in_words
 from hatrix._layouts import encode
 
@@ -41,9 +41,19 @@ def coefficients(fitted: Fitted, level: float) -> Columns:
 
 def statistics(fitted: Fitted) -> Frame:
     fit = fitted.fit
-    values = _once({"nobs": fit.nobs, "dropped": fitted.sample.dropped()} | measures(fit))
+    values = once({"nobs": fit.nobs, "dropped": fitted.sample.dropped()} | measures(fit))
+    if fitted.sample.absorbed:
+        values |= once({"within_r2": fit.within_r2})
+    if fitted.sample.errors:  # sums of squares of whitened rows would pass for those of the data
+        values = {name: a for name, a in values.items() if name not in ("rss", "r2", "adj_r2")}
+        values |= once({"loglik": loglik(fit)})
     values["status"] = statuses(values["status"])
     return fitted.frame({}, values)
+
+
+def loglik(fit: Fit) -> Any:
+    """The one that was maximised."""
+    return fit.loglik_reml if fit.cov_type == "reml" else fit.loglik
 
 
 def measures(fit: Fit) -> Columns:
@@ -56,7 +66,7 @@ def statuses(status: np.ndarray) -> Repeated:
     return Repeated(list(map(status_in_words, flags)), index)
 
 
-def _once(values: Columns) -> Columns:
+def once(values: Columns) -> Columns:
     """`(...)` columns as `(..., 1)`: one row for each model."""
     return {name: np.asarray(column)[..., None] for name, column in values.items()}
 
@@ -68,8 +78,27 @@ def linear(fit: Fit, L: np.ndarray, level: float | None, value: Any = 0.0) -> Co
         name: getattr(test, name) for name in ("estimate", "stderr", "df", "tvalue", "pvalue")
     }
     if level is not None:
-        values["lower"], values["upper"] = fit.predict_interval(L, level=level)
+        values["lower"], values["upper"] = interval(fit, L, level)
     return values | {"estimable": test.estimable}
+
+
+def interval(fit: Fit, L: np.ndarray, level: float) -> tuple[Any, Any]:
+    """For Lβ. Beside absorbed effects that is a contrast, and no prediction."""
+    if fit._estimate.solution.absorbed is None:
+        return fit.predict_interval(L, level=level)
+    require_level(level)
+    test = fit.contrast(L)
+    margin = elementwise(t_critical, 1 - level, test.df) * test.stderr
+    return test.estimate - margin, test.estimate + margin
+
+
+def require_level(level: float) -> None:
+    if not 0 < level < 1:
+        raise ValueError(f"level must lie between 0 and 1, such as 0.95, but got {level}.")
+
+
+def elementwise(function: Callable, *arguments: Any) -> np.ndarray:
+    return execute(function, *(data(np.asarray(a), 0, np.dtype(float)) for a in arguments))
 
 
 def contrast(fitted: Fitted, hypotheses: str | Sequence[str], level: float) -> Frame:
@@ -85,28 +114,4 @@ def f_test(fitted: Fitted, hypotheses: str | Sequence[str]) -> Frame:
     values = {"df": test.df, "df_resid": fitted.fit.df_resid, "fvalue": test.fvalue}
     values |= {"pvalue": test.pvalue, "estimable": fitted.fit.contrast(L).estimable.all(-1)}
     values["df_den"] = test.df_den
-    return fitted.frame({"hypothesis": [", ".join(labels)]}, _once(values))
-
-
-def compare(one: Fitted, two: Fitted) -> Frame:
-    a, b = one.sample, two.sample
-    for name, own in _identity(a).items():
-        if not np.array_equal(own, _identity(b)[name], equal_nan=True):
-            raise ValueError(f"To be compared, models must have the same {name}.")
-    test = compare_fits(one.fit, two.fit)
-    both = a.fit(np.concatenate([one.X, two.X], -1))
-    nested = both.rank == np.maximum(one.fit.rank, two.fit.rank)
-    tests = ("fvalue", "pvalue", "lr", "lr_pvalue")
-    values: Columns = {"df": test.df, "df_resid": test.df_resid}
-    values |= {name: np.where(nested, getattr(test, name), np.nan) for name in tests}
-    return one.frame({}, _once(values | {"nested": nested}))
-
-
-def _identity(sample: Sample) -> Columns:
-    return {
-        "responses": sample.y,
-        "groups": sample.groups.codes if sample.groups else 0,
-        "weights": 1 if sample.weights is None else sample.weights,
-        "offset": 0 if sample.offset is None else sample.offset,
-        "complete rows. Drop those that lack a column of either before fitting": sample.used,
-    }
+    return fitted.frame({"hypothesis": [", ".join(labels)]}, once(values))

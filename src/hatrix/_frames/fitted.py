@@ -26,6 +26,20 @@ class Fitted:
     X: np.ndarray
     fit: Fit
 
+    def require_every_effect(self, what: str) -> None:
+        if self.sample.absorbed:
+            raise ValueError(
+                f"{what} needs the absorbed effects, which a model does not keep. Fit them as "
+                f"factors before the bar of {self.formula!r}."
+            )
+
+    def require_independent(self, what: str, remedy: str) -> None:
+        if self.sample.errors:
+            raise ValueError(
+                f"{what} holds for least squares, and this model has random effects or an error "
+                f"structure. {remedy}"
+            )
+
     def frame(self, labels: Mapping[str, Sequence[Any]], values: Mapping[str, Any]) -> Frame:
         """A row for each model and each of m `labels`. `values` broadcast to `(..., m)`."""
         shape = (*self.fit.shape, len(next(iter(labels.values()), [None])))

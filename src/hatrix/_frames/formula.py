@@ -3,12 +3,15 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from hatrix._frames.bars import Bar, split_bars
 from hatrix._frames.expressions import Expression
 from hatrix._frames.extras import formulaic
 from hatrix._frames.table import unknown
 
 Term = tuple[str, ...]
 """The names of the variables that a term multiplies. The intercept has none."""
+Grouping = Sequence[Expression]
+"""Variables whose combinations of labels are the levels of one factor."""
 
 
 class Formula(NamedTuple):
@@ -17,6 +20,8 @@ class Formula(NamedTuple):
     """By degree and then as written, as in R."""
     variables: dict[str, Expression]
     offsets: list[Expression]
+    random: Sequence["RandomTerm"] = ()
+    absorbed: Sequence[Grouping] = ()
 
     @property
     def expressions(self) -> list[Expression]:
@@ -27,10 +32,58 @@ class Formula(NamedTuple):
         return [name for expression in self.expressions for name in expression.columns]
 
 
-def parse(text: str, names: Sequence[Any], reserved: Sequence[str], context: Mapping) -> Formula:
-    """`names` are the columns of the data. A dot stands for those that are not `reserved`."""
+class RandomTerm(NamedTuple):
+    effects: Formula
+    groups: Grouping
+    correlated: bool
+
+    @property
+    def name(self) -> str:
+        return name_of(self.groups)
+
+
+def name_of(grouping: Grouping) -> str:
+    return ":".join(expression.name for expression in grouping)
+
+
+def parse(
+    text: str,
+    names: Sequence[Any],
+    reserved: Sequence[str],
+    context: Mapping,
+    more: Sequence[str] = (),
+) -> Formula:
+    """`names` are the columns of the data. A dot stands for those that are not `reserved`.
+
+    `more` are further random terms, without their brackets.
+    """
     if not isinstance(text, str):
         raise TypeError(f'formula must be text such as "y ~ x", but got {type(text).__name__}.')
+    fixed, bars, after = split_bars(text)
+    bars += [bar for term in more for bar in split_bars(f"({term})")[1]]
+
+    def groupings(part: str) -> list[Grouping]:
+        parsed = _parse(f"~ {part}", names, names, context) if part.strip() else None
+        if not parsed or parsed.offsets or parsed.terms[0] or len(parsed.terms) < 2:
+            raise ValueError(f"{text!r} must name factors after each |, but has {part.strip()!r}.")
+        return [[parsed.variables[name] for name in term] for term in parsed.terms[1:]]
+
+    def terms(bar: Bar) -> list[RandomTerm]:
+        effects = _parse(f"~ {bar.effects}", names, names, context)
+        if effects.offsets:
+            raise ValueError(f"{text!r} has an offset in a random term. Add it on its own.")
+        return [RandomTerm(effects, groups, bar.correlated) for groups in groupings(bar.groups)]
+
+    random = [term for bar in bars for term in terms(bar)]
+    absorbed = [] if after is None else groupings(after)
+    labels = [c for g in (*absorbed, *(t.groups for t in random)) for e in g for c in e.columns]
+    formula = _parse(fixed, names, [*reserved, *labels], context)
+    if absorbed and not any(formula.terms):
+        raise ValueError(f"{text!r} has no term to estimate besides the absorbed effects.")
+    return formula._replace(random=random, absorbed=absorbed)
+
+
+def _parse(text: str, names: Sequence[Any], reserved: Sequence[str], context: Mapping) -> Formula:
     free = [name for name in names if isinstance(name, str) and name not in reserved]
     try:
         parsed = formulaic.Formula(text, _context={"__formulaic_variables_available__": free})
@@ -40,7 +93,7 @@ def parse(text: str, names: Sequence[Any], reserved: Sequence[str], context: Map
         ) from None
     left, right = getattr(parsed, "lhs", []), getattr(parsed, "rhs", parsed)
     if isinstance(left, tuple) or not isinstance(right, formulaic.SimpleFormula):
-        raise ValueError(f"{text!r} has parts divided by |. For a model per group, pass by=.")
+        raise ValueError(f"{text!r} has a | out of place. Write y ~ x + (1 | g), or y ~ x | firm.")
 
     # formulaic ignores whatever is subtracted but absent: a misspelt name, or `after - before ~ x`.
     tokens = [(token.kind.value, token.token) for token in formulaic.parser.algos.tokenize(text)]

@@ -38,6 +38,7 @@ class Cells(NamedTuple):
     compared: list[str]
     families: list[np.ndarray]
     """The cells that share each level of `by`."""
+    slopes: bool
 
     @property
     def within(self) -> list[str]:
@@ -59,6 +60,8 @@ def build_cells(
 ) -> Cells:
     """The means in each cell or, given `var`, their slopes in that column."""
     design, parents = fitted.design, axes.nesting(fitted)
+    if any(var in e.columns for factor in design.formula.absorbed for e in factor):
+        fitted.require_every_effect(f"A slope in {var}")
     settings = _read_at(fitted, at or {})
     compared = {variable_named(design, name): name for name in as_names(factor, "factor")}
     within = {variable_named(design, name): name for name in as_names(by, "by")}
@@ -123,7 +126,7 @@ def build_cells(
         offset += fitted.sample.mean(fitted.sample.offset - varied)
     changes = np.any([np.diff(ranks[name][order]) for name in within], 0)
     families = np.split(np.arange(shape[-1]), np.flatnonzero(changes) + 1)
-    return Cells(labels, L, offset, present, list(compared.values()), families)
+    return Cells(labels, L, offset, present, list(compared.values()), families, var is not None)
 
 
 def _within_rows(L: np.ndarray, X: np.ndarray) -> np.ndarray:

@@ -1,12 +1,15 @@
-"""The groups of `by=`: which rows each has, and what it is called."""
+"""The groups of `by=` and the factors after a bar: which rows each has, and what it is called."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
+from hatrix._frames.expressions import Categories, categories
 from hatrix._frames.extras import pd
+from hatrix._frames.formula import Grouping
 from hatrix._frames.table import Table, examples, factorize
-from hatrix._frames.text import column_of_labels, read_labels
+from hatrix._frames.text import column_of_labels, read_labels, require_labels
 
 
 class Groups:
@@ -17,8 +20,7 @@ class Groups:
         by = [column_of_labels(table, name) for name in by]
         columns = [table.column(name) for name in by]
         for inner, inner_levels in others:
-            both = np.where((codes < 0) | (inner < 0), np.nan, codes * len(inner_levels) + inner)
-            codes, levels = factorize(pd.Series(both))
+            codes, levels = _crossed(codes, inner, len(inner_levels))
         self.codes, self.size = codes.astype(np.int32), len(levels)
         rows = examples(codes, self.size)
         self.columns = {name: table.frame.get_column(name) for name in by}
@@ -38,3 +40,31 @@ class Groups:
             listed = ", ".join(f"{n}={v!r}" for n, v in zip(self.labels, labels, strict=True))
             raise ValueError(f"No model was fitted to the group {listed} of {table.name}.")
         return codes
+
+
+def _crossed(outer: np.ndarray, inner: np.ndarray, size: int) -> tuple[np.ndarray, Any]:
+    both = outer.astype(np.int64) * size + inner
+    return factorize(pd.Series(np.where((outer < 0) | (inner < 0), np.nan, both)))
+
+
+def read_grouping(table: Table, grouping: Grouping, role: str | None = None) -> Categories:
+    """Numbers are labels too. Given the `role` that it has in a fit, text is checked."""
+    factors = []
+    for expression in grouping:
+        name, data = expression.name, table.read(expression.columns)
+        value = categories(data[name]) if expression.code is None else expression.evaluate(data)
+        if not isinstance(value, Categories):
+            if len(value.columns) > 1:
+                raise ValueError(f"{name} has several columns, so it cannot label groups.")
+            value = categories(value.columns[0])
+        if role and expression.code is None:
+            remedy = f"To take it as it stands, write C({name})."
+            require_labels(f"The {role} column {name!r}", value.levels, remedy)
+        factors.append(value)
+    codes, levels, _ = factors[0]
+    for factor in factors[1:]:
+        codes, levels = _crossed(codes, factor.codes, len(factor.levels))
+    if len(factors) > 1:
+        rows = examples(codes, len(levels))
+        levels = pd.MultiIndex.from_arrays([f.levels[f.codes[rows]] for f in factors])
+    return Categories(codes, levels)

@@ -1,15 +1,18 @@
 """Fits along a named dimension of xarray data, in memory or chunked with Dask."""
 
 from collections.abc import Hashable
-from typing import TYPE_CHECKING, Any, get_args
+from typing import TYPE_CHECKING, Any, cast, get_args
 
 import numpy as np
 
+from hatrix._errors import AR1, Method, Structure, Structures
 from hatrix._execution import choice, import_extra, precision_of
 from hatrix._fitting.fit import Ginv
 from hatrix._fitting.ols import ols
+from hatrix._frames.components import Component, components, estimates
+from hatrix._frames.errors import Errors, Reading, as_structures
 from hatrix._frames.matching import require_order
-from hatrix._frames.table import as_numbers, as_series, factorize
+from hatrix._frames.table import Table, as_numbers, as_series, factorize, unknown
 from hatrix._frames.text import require_labels
 from hatrix._frames.times import time_kind
 from hatrix._inference.robust import Cov, read_covariance
@@ -37,6 +40,8 @@ def ols_xarray(
     cov: Cov | None = None,
     clusters: DataArray | str | None = None,
     lags: int | None = None,
+    errors: Structures | None = None,
+    method: Method = "reml",
 ) -> Dataset:
     """Fit a model along `dim` at every other position of `y`. Chunked input gives a lazy result.
 
@@ -49,13 +54,17 @@ def ols_xarray(
         weights: A DataArray. Like X, it must have the labels that `y` has, in any order.
         offset: Likewise.
         clusters: Likewise, or the name of a coordinate of `y`, such as `"time.year"`.
+        errors: A structure as for `gls`. Its columns lie along `dim` alone, and may be the names of
+            coordinates of `y` or variables of X, as in `hx.AR1("time")`.
+        method: `"reml"` or `"ml"`, for `errors`.
 
     The other arguments are those of `ols`, but gaps are omitted by default, as in xarray.
     `cov="HAC"` takes the observations in the order of their coordinate, if it tells them apart.
 
     Returns:
         A Dataset of `coef`, `stderr`, `tvalue`, `pvalue` and `df`, with a dimension `term`, and
-        of `rss`, `r2`, `nobs`, `df_resid` and `status`.
+        of `rss`, `r2`, `nobs`, `df_resid` and `status`. With `errors`, the structure's parameters,
+        such as `rho` and `sigma2`, take the place of `rss` and `r2`.
     """
     xr, robust = import_extra("xarray", "xarray"), read_covariance(cov, clusters, lags)
     choice("nan_policy", nan_policy, get_args(NanPolicy))
@@ -92,19 +101,71 @@ def ols_xarray(
     if robust.lags and ordered and index.is_unique and not index.is_monotonic_increasing:
         arrays = {name: a.isel({dim: index.argsort()}) for name, a in arrays.items()}
     arrays = {k: a if a.chunks is None else a.chunk(_whole(a, dim)) for k, a in arrays.items()}
-    options = {"nan_policy": nan_policy, "ginv": ginv, "cov": cov, "lags": lags}
+    options: dict[str, Any] = {"nan_policy": nan_policy, "ginv": ginv}
+    per_model: tuple[str, ...] = _PER_MODEL
+    if not (structures := as_structures(errors, method)):
+        options |= {"cov": cov, "lags": lags}
+    elif robust.kind != "classical":
+        raise ValueError("errors models the covariance itself, so it excludes cov and clusters.")
+    else:
+        rank = index.argsort().argsort() if ordered and index.is_unique else None
+        found, complete = _read_errors(structures, method, X, y, dim, rank)
+        if nan_policy != "omit" and not complete.all():
+            raise ValueError(
+                'errors has a missing value. To drop its rows, pass nan_policy="omit".'
+            )
+        options |= {"errors": found, "complete": complete}
+        per_model = tuple(map(_variable, components(found)))
     dtype = precision_of(*(np.empty(0, a.dtype) for k, a in arrays.items() if k != "clusters"))
     results = xr.apply_ufunc(
         _fit_block,
         *arrays.values(),
         kwargs={"names": tuple(arrays), **options},
         input_core_dims=[[dim, "term"]] + [[dim]] * (len(arrays) - 1),
-        output_core_dims=[["term"]] * len(_PER_TERM) + [[]] * len(_PER_MODEL + _COUNTS),
+        output_core_dims=[["term"]] * len(_PER_TERM) + [[]] * len(per_model + _COUNTS),
         dask="parallelized",
-        output_dtypes=[dtype] * len(_PER_TERM + _PER_MODEL) + [np.int32] * len(_COUNTS),
+        output_dtypes=[dtype] * len(_PER_TERM + per_model) + [np.int32] * len(_COUNTS),
         keep_attrs=False,
     )
-    return xr.Dataset(dict(zip(_PER_TERM + _PER_MODEL + _COUNTS, results, strict=True)))
+    return xr.Dataset(dict(zip(_PER_TERM + per_model + _COUNTS, results, strict=True)))
+
+
+def _read_errors(
+    structures: list[Structure], method: Method, X: Any, y: Any, dim: Hashable, rank: Any
+) -> tuple[Errors, np.ndarray]:
+    """And which observations have all their columns. `rank` orders them, if a coordinate does."""
+    columns = {"": np.zeros(y.sizes[dim])}
+
+    def along(array: Any, what: str) -> np.ndarray:
+        if array.dims[:1] != (dim,) or set(array.dims[1:]) & set(y.dims):
+            raise ValueError(f"{what} must vary along {dim!r} alone, but has {array.dims}.")
+        return _aligned(array, y, what).to_numpy()
+
+    def read(value: Any, _: str) -> Any:
+        return along(value, "A column of errors") if hasattr(value, "dims") else value
+
+    for name in [name for structure in structures for name in structure.columns]:
+        try:
+            array = X[name] if name in X.data_vars else y[name]
+        except (KeyError, AttributeError):
+            raise unknown("coordinate", name, [*y.coords, *X.data_vars], "y or X") from None
+        columns[name] = along(array, f"{name!r} in errors")
+    structures = [structure.with_columns(read) for structure in structures]
+    first = structures[0]
+    if isinstance(first, AR1) and first.time is None and first.groups is None:
+        structures = [AR1(rank)]
+    reading = Reading(Table(columns, "y"), [], structures)
+    complete = ~np.any([np.zeros(y.sizes[dim], bool), *reading.gaps.values()], 0)
+    if not complete.any():
+        raise ValueError("No observation has all the columns of errors.")
+    return cast(Errors, reading.errors(complete, method)), complete
+
+
+def _variable(component: Component) -> str:
+    """Such as `rho`, `sigma2` or `variance[subject, Intercept]`."""
+    if not component.place:
+        return component.key
+    return f"{component.parameter}[{component.group}, {component.term}]"
 
 
 def _numbers(array: Any, what: str) -> Any:
@@ -158,5 +219,12 @@ def _fit_block(*arrays: np.ndarray, names: tuple[str, ...], **options: Any) -> t
     given: dict[str, Any] = dict(zip(names, arrays, strict=True))
     if "clusters" in given and np.any(lacking := given["clusters"] < 0):
         given["weights"] = np.where(lacking, False, given.get("weights", True))
-    fit = ols(**given, **options)
-    return tuple(np.array(getattr(fit, name)) for name in _PER_TERM + _PER_MODEL + _COUNTS)
+    if "errors" not in options:
+        fit = ols(**given, **options)
+        return tuple(np.array(getattr(fit, name)) for name in _PER_TERM + _PER_MODEL + _COUNTS)
+    errors, complete = options.pop("errors"), options.pop("complete")
+    if not complete.all():
+        given["weights"] = np.where(complete, given.get("weights", True), False)
+    fit = errors.fit(None, **given, **options)
+    terms, counts = ([np.array(getattr(fit, a)) for a in own] for own in (_PER_TERM, _COUNTS))
+    return *terms, *np.moveaxis(estimates(fit, components(errors)), -1, 0), *counts

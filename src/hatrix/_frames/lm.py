@@ -5,19 +5,20 @@ from typing import Any, TypeAlias, TypedDict, Unpack, overload
 
 import numpy as np
 
+from hatrix._errors import Method, Structures
 from hatrix._execution import ArrayLike
 from hatrix._frames.design import Design
-from hatrix._frames.expressions import Categories
+from hatrix._frames.errors import Reading, as_structures, as_text
 from hatrix._frames.fitted import Fitted
-from hatrix._frames.formula import parse
-from hatrix._frames.groups import Groups
+from hatrix._frames.formula import Formula, name_of, parse
+from hatrix._frames.groups import Groups, read_grouping
 from hatrix._frames.model import Model
 from hatrix._frames.order import order_in_time, require_ordered_lags
 from hatrix._frames.responses import Matrix, from_formula, from_matrix, is_matrix, weights_like
 from hatrix._frames.rolling import RollingModel, Rows, Window, require_window
 from hatrix._frames.sample import Sample, as_names, read_numbers, read_offset
 from hatrix._frames.table import Frame, Table
-from hatrix._frames.text import column_of_labels, read_labels, require_factor
+from hatrix._frames.text import column_of_labels, read_labels, read_variables
 from hatrix._inference.robust import Cov, read_covariance
 
 Column: TypeAlias = str | ArrayLike
@@ -29,6 +30,8 @@ class _Keywords(TypedDict, total=False):
     time: str | None
     responses: ArrayLike | Mapping[str, ArrayLike] | None
     axis: int
+    errors: Structures | None
+    method: Method
     context: Mapping[str, Any] | None
 
 
@@ -40,7 +43,7 @@ def lm(
     weights: Column | None = None,
     offset: Column | None = None,
     cov: Cov | None = None,
-    clusters: Column | None = None,
+    clusters: Column | Sequence[Column] | None = None,
     *,
     window: None = None,
     **keywords: Unpack[_Keywords],
@@ -55,7 +58,7 @@ def lm(
     weights: Column | None = None,
     offset: Column | None = None,
     cov: Cov | None = None,
-    clusters: Column | None = None,
+    clusters: Column | Sequence[Column] | None = None,
     *,
     window: Window,
     min_rows: int | None = None,
@@ -70,7 +73,7 @@ def lm(
     weights: Column | None = None,
     offset: Column | None = None,
     cov: Cov | None = None,
-    clusters: Column | None = None,
+    clusters: Column | Sequence[Column] | None = None,
     *,
     lags: int | None = None,
     time: str | None = None,
@@ -78,6 +81,8 @@ def lm(
     min_rows: int | None = None,
     responses: ArrayLike | Mapping[str, ArrayLike] | None = None,
     axis: int = -1,
+    errors: Structures | None = None,
+    method: Method = "reml",
     context: Mapping[str, Any] | None = None,
 ) -> Model | RollingModel:
     """Fit a linear model for each response in each group. Each drops its own incomplete rows.
@@ -86,13 +91,15 @@ def lm(
 
     Args:
         formula: Such as `"y ~ a * b + log(x)"`, or `"y1 + y2 ~ x"` for two responses.
+            `"y ~ x + (1 + x | subject)"` has random effects, and `"y ~ x | firm + year"` absorbs
+            fixed ones.
         data: A pandas or polars frame, an Arrow table or a dict of columns, of n rows. Results
             are frames of the same library, and of pandas for a dict.
         by: The columns whose labels divide the rows into groups.
         weights: A column's name or `(n,)` values, as for `ols`. Or a matrix like `responses`.
         offset: A column's name or `(n,)` values. The formula may also hold `offset(...)`.
         cov: As for `ols`.
-        clusters: A column's name or `(n,)` labels, as for `ols`.
+        clusters: A column's name or `(n,)` labels, as for `ols`. Two, for `cov="cluster"`.
         lags: For `cov="HAC"`.
         time: The column of numbers or dates that orders each group's rows, for `window` and for
             `cov="HAC"`. Without it, they are taken as they stand.
@@ -102,6 +109,8 @@ def lm(
         responses: A `(k, n)` array or frame, such as genes by samples, for a formula with nothing
             on its left.
         axis: The axis of `responses` that runs over the rows of `data`.
+        errors: A structure as for `gls`, with columns by name, such as `hx.AR1("year")`.
+        method: `"reml"` or `"ml"`, for random effects or `errors`.
         context: Functions and constants for the formula to use, by name.
 
     Examples:
@@ -114,9 +123,14 @@ def lm(
     """
     robust, table, by = read_covariance(cov, clusters, lags), Table(data), as_names(by, "by")
     require_window(window, min_rows, time, robust)
-    reserved = [*by, *(name for name in (weights, offset, clusters, time) if isinstance(name, str))]
+    ways, structures = _ways(clusters, table), as_structures(errors, method)
+    others = (weights, offset, *ways, time, *(name for s in structures for name in s.columns))
+    reserved = [*by, *(name for name in others if isinstance(name, str))]
     reserved = [column_of_labels(table, name) for name in reserved]
-    parsed = parse(formula, table.names, reserved, context or {})
+    terms = [text for text in map(as_text, structures) if text]
+    parsed = parse(formula, table.names, reserved, context or {}, terms)
+    as_structures(errors, method, bool(parsed.random))
+    _require_compatible(parsed, bool(structures), robust.kind, window, by)
     if bool(parsed.responses) == (responses is not None):
         raise ValueError(
             'Give the responses once: on the left of the formula, as in "y ~ x", or as '
@@ -127,16 +141,17 @@ def lm(
         matrix = Matrix(*from_formula(parsed.responses, columns))
     else:
         matrix = from_matrix(responses, table, axis, parsed.columns)
-    values = {name: expression.evaluate(columns) for name, expression in parsed.variables.items()}
-    for name, value in values.items():
-        if isinstance(value, Categories) and name in table.names and value.levels.dtype.kind == "O":
-            require_factor(name, value, columns[name], declared=not table.is_text(name))
+    values = read_variables(table, parsed.variables, columns)
 
     groups = Groups(table, by) if by else None
     if groups:
-        for expression in parsed.expressions:
+        for expression in parsed.expressions + [
+            e for t in parsed.random for e in t.effects.expressions
+        ]:
             expression.require_no_lag()
-    codes = None if clusters is None else read_labels(table, clusters, "clusters")[0]
+    codes = tuple(read_labels(table, way, "clusters")[0] for way in ways)
+    absorbed = {name_of(g): read_grouping(table, g, "absorbed").codes for g in parsed.absorbed}
+    reading = Reading(table, parsed.random, [s for s in structures if not as_text(s)], groups)
     if responses is not None and is_matrix(weights):
         precisions: np.ndarray | None = weights_like(matrix, weights, table, axis, parsed.columns)
     else:
@@ -145,8 +160,10 @@ def lm(
     gaps: dict[str, Any] = {name: value.missing for name, value in values.items()}
     for role, numbers in (("a weight", precisions), ("an offset", known)):
         gaps[role] = np.False_ if numbers is None else np.isnan(numbers)
-    for role, labels in (("a group", groups.codes if groups else None), ("a cluster", codes)):
-        gaps[role] = np.False_ if labels is None else labels < 0
+    gaps["a group"] = groups.codes < 0 if groups else np.False_
+    gaps["a cluster"] = np.any([way < 0 for way in codes], 0)
+    for name, missing in (*reading.gaps.items(), *((n, a < 0) for n, a in absorbed.items())):
+        gaps[name] = gaps.get(name, False) | missing
     order = None
     if time is not None:
         order, gaps["a time"] = order_in_time(table, time, groups)
@@ -156,7 +173,10 @@ def lm(
 
     design = Design(parsed, columns, values, np.asarray(used.any(0)))
     single = responses is None and len(Y) == 1
-    sample = Sample(Y[0] if single else Y, used, precisions, known, groups, codes, robust, order)
+    y, structure = Y[0] if single else Y, reading.errors(np.asarray(used.any(0)), method)
+    sample = Sample(
+        y, used, precisions, known, groups, codes, robust, order, absorbed, structure, cov
+    )
     given = {"weights": weights, "offset": offset}
     named = {role: a if isinstance(a, str) else None for role, a in given.items() if a is not None}
     X = design.matrix(design.values, table.size)
@@ -167,6 +187,42 @@ def lm(
         rows = Rows(sample, X, placed, shown, names, table.writer)
         return RollingModel(formula, design, rows, window, min_rows)
     return Model(Fitted(formula, design, sample, names, table.writer, named, X, sample.fit(X)))
+
+
+def _ways(clusters: Any, table: Table) -> list[Any]:
+    """Each way of clustering. A list of text is names, unless it has a label for each row."""
+    if not isinstance(clusters, list | tuple) or not clusters:
+        return [] if clusters is None else [clusters]
+    text = all(isinstance(a, str) for a in clusters)
+    names = text and (len(clusters) != table.size or set(clusters) <= set(table.names))
+    if not ((names and len(clusters) <= 4) or np.ndim(clusters[0]) == 1):
+        return [clusters]
+    if len(clusters) > 2:
+        raise ValueError(f"Errors can be clustered in one way or two, but got {len(clusters)}.")
+    return list(clusters)
+
+
+def _require_compatible(
+    formula: Formula, errors: bool, cov: Cov, window: Window | None, by: list[str]
+) -> None:
+    mixed = errors or formula.random
+    if mixed and formula.absorbed:
+        raise ValueError(
+            "Absorbed effects cannot be combined with random effects or errors=. Fit them as "
+            "factors, or as random terms."
+        )
+    if mixed and cov != "classical":
+        raise ValueError(
+            "Random effects and errors= model the covariance themselves, so they exclude cov and "
+            "clusters."
+        )
+    if window is not None and (mixed or formula.absorbed):
+        raise ValueError("window fits least squares, without errors= or a | in the formula.")
+    if by and formula.absorbed:
+        raise ValueError(
+            "Absorbed effects cannot be combined with by=. For slopes in each group, write "
+            f'"y ~ x:C({by[0]}) | firm:{by[0]}", or fit the groups one at a time.'
+        )
 
 
 def _rows_in_use(Y: np.ndarray, gaps: dict[str, Any], weights: np.ndarray | None) -> np.ndarray:

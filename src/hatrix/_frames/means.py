@@ -1,17 +1,16 @@
 """Tables of marginal means or slopes, and of contrasts among them, adjusted for their number."""
 
 import math
-from collections.abc import Callable
 from typing import Any, get_args
 
 import numpy as np
 
 from hatrix._distributions import t_critical, tukey_critical, tukey_pvalue
 from hatrix._distributions.dunnett import LargestT
-from hatrix._execution import choice, data, execute, require_memory
+from hatrix._execution import choice, require_memory
 from hatrix._fitting.fit import Fit
 from hatrix._frames.comparisons import ADJUSTED_BY, Adjustment, Comparisons, Method, comparisons
-from hatrix._frames.estimates import Columns, linear
+from hatrix._frames.estimates import Columns, elementwise, linear, require_level
 from hatrix._frames.fitted import Fitted, free_name
 from hatrix._frames.grid import Cells
 from hatrix._frames.table import Frame
@@ -22,6 +21,8 @@ _MOST_JOINT = 1000
 
 
 def means(fitted: Fitted, cells: Cells, level: float, tests: bool = False) -> Columns:
+    if not tests:
+        fitted.require_every_effect("A marginal mean")
     values = linear(fitted.fit, cells.L, level, -cells.offset)
     for name in ("estimate", "lower", "upper"):
         values[name] = values[name] + cells.offset
@@ -33,8 +34,7 @@ def contrasts(
     fitted: Fitted, cells: Cells, method: Method, ref: Any, adjust: Adjustment | None, level: float
 ) -> Frame:
     """The contrasts within each level of `by`, which is a family of tests in each model."""
-    if not 0 < level < 1:
-        raise ValueError(f"level must lie between 0 and 1, such as 0.95, but got {level}.")
+    require_level(level)
     if not cells.compared:
         raise ValueError("Name at least one factor to compare.")
     fit, names = fitted.fit, cells.names
@@ -50,6 +50,18 @@ def contrasts(
             parts.append(own._replace(cells=family[own.cells]))
     if not parts:
         raise ValueError(f"There is nothing to compare among the means of {cells.compared}.")
+    if fitted.sample.absorbed and not cells.slopes:
+        absorbed = {
+            c for factor in fitted.design.formula.absorbed for e in factor for c in e.columns
+        }
+        variables = fitted.design.formula.variables
+        read = {
+            c for n in cells.compared for c in (variables[n].columns if n in variables else [n])
+        }
+        if read & absorbed:
+            fitted.require_every_effect(f"A comparison of the levels of {min(read & absorbed)}")
+        if any(np.any(abs(p.weights.sum(1)) > 1e-12 * abs(p.weights).sum(1)) for p in parts):
+            fitted.require_every_effect("A contrast whose weights do not sum to 0")
     if adjust is None:
         adjust = ADJUSTED_BY[method] if isinstance(method, str) else "none"
     choice("adjust", adjust, get_args(Adjustment))
@@ -101,9 +113,9 @@ def _tukey(
     pvalue, critical = np.full((2, *t.shape), np.nan)
     for k in np.unique(family[family > 1]):
         chosen = family == k
-        pvalue[chosen] = _elementwise(tukey_pvalue, np.sqrt(2) * abs(t[chosen]), k, df[chosen])
+        pvalue[chosen] = elementwise(tukey_pvalue, np.sqrt(2) * abs(t[chosen]), k, df[chosen])
         distinct, index = np.unique(df[chosen], return_inverse=True)
-        critical[chosen] = _elementwise(tukey_critical, alpha, k, distinct)[index] / np.sqrt(2)
+        critical[chosen] = elementwise(tukey_critical, alpha, k, distinct)[index] / np.sqrt(2)
     return pvalue, critical
 
 
@@ -119,7 +131,7 @@ def _by_count(values: Columns, adjust: str, alpha: float) -> tuple[np.ndarray, n
     else:
         method: Any = "bh" if adjust == "fdr" else adjust
         p, each = adjust_pvalues(p, method, axis=-1), alpha / count
-    return p, _elementwise(t_critical, each, values["df"])
+    return p, elementwise(t_critical, each, values["df"])
 
 
 def _correlations(fit: Fit, cells: Cells, rows: Comparisons, values: Columns) -> np.ndarray:
@@ -156,7 +168,3 @@ def _joint(values: Columns, pairs: np.ndarray, alpha: float) -> tuple[np.ndarray
             pvalue[chosen] = law.pvalue(t[chosen], df[chosen])
             critical[chosen] = law.critical(alpha, df[chosen])
     return pvalue.reshape(shape), critical.reshape(shape)
-
-
-def _elementwise(function: Callable, *arguments: Any) -> np.ndarray:
-    return execute(function, *(data(np.asarray(a), 0, np.dtype(float)) for a in arguments))

@@ -7,7 +7,7 @@ import numpy as np
 
 from hatrix._execution import ArrayLike
 from hatrix._fitting.fit import Fit
-from hatrix._frames import anova, estimates, means, rows, top
+from hatrix._frames import anova, components, estimates, means, nested, rows, top
 from hatrix._frames.comparisons import Adjustment, Method
 from hatrix._frames.fitted import Fitted
 from hatrix._frames.grid import Names, build_cells
@@ -204,15 +204,30 @@ class Model:
         """F and likelihood-ratio tests against a smaller or larger model; NaN if not `nested`."""
         if not isinstance(other, Model):
             raise TypeError(f"other must be a model from hx.lm, but got {type(other).__name__}.")
-        return estimates.compare(self._fitted, other._fitted)
+        return nested.compare(self._fitted, other._fitted)
 
-    def predict(self, new_data: Frame, *, offset: str | ArrayLike | None = None) -> np.ndarray:
+    def variance_components(self) -> Frame:
+        """`group`, `term`, `parameter` and `estimate`, for random terms or for `errors`."""
+        return components.variance_components(self._fitted)
+
+    def random_effects(self) -> Frame:
+        """`group`, `level`, `term` and `estimate`: the best linear unbiased predictions."""
+        return components.random_effects(self._fitted)
+
+    def predict(
+        self,
+        new_data: Frame,
+        *,
+        offset: str | ArrayLike | None = None,
+        random_effects: bool = False,
+    ) -> np.ndarray:
         """`([responses], m)`: the mean at each new row, or NaN if incomplete or not estimable.
 
         Each row goes to the model of its group. Without the `by` columns every group predicts
-        every row, and the shape is `([responses], groups, m)`.
+        every row, and the shape is `([responses], groups, m)`. A mixed model predicts for the
+        population, unless it is to add the `random_effects` of each row's levels: 0 for a new one.
         """
-        return rows.predict(self._fitted, new_data, offset)
+        return rows.predict(self._fitted, new_data, offset, random_effects)
 
     def predictions(
         self,
@@ -233,7 +248,9 @@ class Model:
     def diagnostics(self, dfbetas: bool = False) -> Frame:
         """For each input row: `fitted`, `residual`, the fields of `hx.influence`, and `used`.
 
-        A pandas frame keeps its index. Several responses follow one another.
+        A pandas frame keeps its index. Several responses follow one another. A model with absorbed
+        effects or an error structure has no measures of influence. Its `fitted` includes absorbed
+        and random effects, and `population` leaves the random ones out.
         """
         return rows.diagnostics_frame(self._fitted, dfbetas)
 

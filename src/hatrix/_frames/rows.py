@@ -9,6 +9,7 @@ import numpy as np
 
 from hatrix._execution import choice, require_memory
 from hatrix._fitting.fit import Fit
+from hatrix._frames import components
 from hatrix._frames.estimates import Columns
 from hatrix._frames.fitted import Fitted, tidy
 from hatrix._frames.sample import read_numbers, read_offset
@@ -22,6 +23,7 @@ def _by_row(
     fit: Fit, codes: np.ndarray | None, function: Callable[..., tuple], X: np.ndarray, *rows: Any
 ) -> list[np.ndarray]:
     """`function(fit, X, *rows)` in chunks. With `codes`, each row goes to its own group's model."""
+    fit = Fit(fit._estimate, fit._dtype, fit.ginv, fit.cov_type)  # without any random effects
     m, p = X.shape
     batch = fit.shape if codes is None else fit.shape[:-1]
     models = math.prod(batch)
@@ -46,6 +48,7 @@ def _mean(fit: Fit, X: np.ndarray) -> tuple:
 
 def _new_rows(fitted: Fitted, table: Table, offset: Any) -> tuple[np.ndarray, Any, Any]:
     """The design, offset and group codes of new rows. There are no codes without the by columns."""
+    fitted.require_every_effect("A prediction")
     design, groups = fitted.design, fitted.sample.groups
     formula = design.formula
     expressions = [*formula.variables.values(), *formula.offsets]
@@ -72,9 +75,11 @@ def _source(fitted: Fitted, role: str, given: Any) -> Any:
     return fitted.sources[role]
 
 
-def predict(fitted: Fitted, new_data: Frame, offset: Any) -> np.ndarray:
-    X, known, codes = _new_rows(fitted, Table(new_data, "new_data"), offset)
-    return _by_row(fitted.fit, codes, _mean, X)[0] + known
+def predict(fitted: Fitted, new_data: Frame, offset: Any, random_effects: bool) -> np.ndarray:
+    table = Table(new_data, "new_data")
+    X, known, codes = _new_rows(fitted, table, offset)
+    mean = _by_row(fitted.fit, codes, _mean, X)[0] + known
+    return mean + components.at_new_rows(fitted, table, codes) if random_effects else mean
 
 
 def predictions(
@@ -109,11 +114,20 @@ def each_row(columns: dict[str, Any]) -> dict[str, Repeated]:
 
 def diagnostics(fitted: Fitted, dfbetas: bool = False) -> Columns:
     """`([k], n)` columns. A row of weight 0 has a fitted value and a residual, as in R."""
-    sample = fitted.sample
-    codes = sample.groups.codes if sample.groups else None
-    (mean,) = _by_row(fitted.fit, codes, _mean, fitted.X)
-    mean = mean + (0 if sample.offset is None else sample.offset)
-    used = sample.used.reshape(mean.shape)
+    sample, codes = fitted.sample, fitted.sample.groups.codes if fitted.sample.groups else None
+    if dfbetas:
+        fitted.require_every_effect("dfbetas")
+        fitted.require_independent("dfbetas", "Refit without the rows in question.")
+    used, known = sample.used.reshape(sample.y.shape), 0 if sample.offset is None else sample.offset
+    if sample.absorbed:
+        left = sample.y - known - np.asarray(fitted.fit.coef) @ fitted.X.T
+        residual = np.where(used, sample.less_absorbed(left), np.nan)
+        return {"fitted": sample.y - residual, "residual": residual, "used": used}
+    mean = _by_row(fitted.fit, codes, _mean, fitted.X)[0] + known
+    if sample.errors:
+        population = np.where(used, mean, np.nan)
+        mean = population + components.at_fitted_rows(fitted)
+        return {"fitted": mean, "residual": sample.y - mean, "population": population, "used": used}
     shown = used | (False if sample.weights is None else sample.weights == 0)
     mean = np.where(shown & ~np.isnan(sample.y) & (codes is None or codes >= 0), mean, np.nan)
     *measures, (_, each) = vars(sample.influence(fitted.X, fitted.fit)).items()

@@ -7,19 +7,21 @@ from typing import Any
 
 import numpy as np
 
-from hatrix._execution import ArrayLike
+from hatrix._execution import ArrayLike, require_memory, rounded
 from hatrix._fitting.fit import Fit
 from hatrix._fitting.groups import ols_groups
 from hatrix._fitting.ols import ols
+from hatrix._frames.errors import Errors, shared
 from hatrix._frames.expressions import Categories
+from hatrix._frames.extras import pd
 from hatrix._frames.formula import Formula
 from hatrix._frames.groups import Groups
 from hatrix._frames.responses import from_formula
 from hatrix._frames.table import Series, Table, as_numbers
 from hatrix._inference.batch import operand_of
 from hatrix._inference.influence import Influence, influence_of
-from hatrix._inference.robust import Robust
-from hatrix._layouts import read_groups, read_problem
+from hatrix._inference.robust import Cov, Robust
+from hatrix._layouts import read_absorbed, read_groups, read_problem, solve_absorbed
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,10 +36,16 @@ class Sample:
     """`(n,)` or `(k, n)`."""
     offset: np.ndarray | None
     groups: Groups | None
-    clusters: np.ndarray | None
+    clusters: tuple[np.ndarray, ...]
+    """`(n,)` codes for each way of clustering."""
     robust: Robust
     order: np.ndarray | None
     """`(n,)`: the rows by group and then by time, if a time is named. The rest come last."""
+    absorbed: dict[str, np.ndarray]
+    """`(n,)` codes of each factor."""
+    errors: Errors | None
+    cov: Cov | None
+    """As it was given: beside absorbed effects, the default depends on their number."""
 
     @property
     def size(self) -> int:
@@ -59,23 +67,63 @@ class Sample:
 
     def fit(self, X: np.ndarray) -> Fit:
         """The one place where `lm` and its tables fit a design `X (n, p)` to these rows."""
+        if self.errors:
+            return self._fit_errors(X, self.errors)
         rows = self.order if self.robust.lags is not None else None
+        if self.absorbed:
+            # A row that is dropped must not make a factor cut across the clusters.
+            kept = self.used.any(0)
+            if not kept.all():
+                rows = np.flatnonzero(kept) if rows is None else rows[kept[rows]]
+            absorb = [take(codes, rows) for codes in self.absorbed.values()]
+            return ols(**self.arguments(X, rows), absorb=absorb)
         arguments = self.arguments(X, rows)
         if self.groups:
             codes = take(np.maximum(self.groups.codes, 0), rows)
             return ols_groups(groups=codes, num_groups=self.groups.size, **arguments)
         return ols(**arguments)
 
+    def _fit_errors(self, X: np.ndarray, errors: Errors) -> Fit:
+        if errors.needs_all_rows:
+            return errors.fit(None, X=X, y=self.y, weights=self.precisions(), offset=self.offset)
+        # A short group is padded with its first row, at weight 0, which adds no level to it.
+        rows = self.rows_by_model(len(self.used) + X.shape[-1])
+        present, first = rows >= 0, np.argmax(self.used.any(0))
+        rows = np.where(present, rows, np.where(present[..., :1], rows[..., :1], first))
+        used = self.used[0] if self._same_rows() else self.used
+        used, weights = take(used, rows) & present, take(self.weights, rows)
+        if not used.all():
+            weights = used if weights is None else np.where(used, weights, 0)
+        y, offset = take(self.y, rows), take(self.offset, rows)
+        return errors.fit(rows, X=shared(X[rows], rows), y=y, weights=weights, offset=offset)
+
+    def rows_by_model(self, width: int = 1) -> np.ndarray:
+        """`([groups], m)`: the rows that some response uses, padded with −1."""
+        rows = np.flatnonzero(self.used.any(0))
+        if not self.groups:
+            return rows if rows.size else np.array([-1])
+        codes = self.groups.codes[rows]
+        counts = np.bincount(codes, minlength=self.groups.size)
+        longest = max(int(counts.max()), 1)
+        what = f"{len(counts):,} groups padded to the {longest:,} rows of the largest"
+        require_memory(32 * len(counts) * longest * width, what, "Take the large groups apart.")
+        padded = np.full((len(counts), longest), -1)
+        padded[np.arange(longest) < counts[:, None]] = rows[np.argsort(codes, kind="stable")]
+        return padded
+
+    def less_absorbed(self, values: np.ndarray) -> np.ndarray:
+        """`([k], n)`: the residuals of such `values` on the absorbed effects."""
+        problem = read_problem(np.zeros((self.size, 1)), values, self.precisions())
+        within, _ = solve_absorbed(problem, read_absorbed([*self.absorbed.values()], problem))
+        return np.asarray(rounded(within.y.value, problem.dtype))
+
     def arguments(self, X: np.ndarray, rows: np.ndarray | None = None) -> dict[str, Any]:
         """Those of `ols`, for all rows or for some. `rows (..., m)` give a batch of models."""
         columns = {"y": self.y, "weights": self.precisions(), "offset": self.offset}
-        columns["clusters"] = self.clusters
         arguments = {name: take(column, rows) for name, column in columns.items()}
-        return {
-            "X": take(X, rows, 0),
-            "cov": self.robust.kind,
-            "lags": self.robust.lags,
-        } | arguments
+        ways = tuple(take(codes, rows) for codes in self.clusters)
+        arguments["clusters"] = ways[0] if len(ways) == 1 else ways or None
+        return {"X": take(X, rows, 0), "cov": self.cov, "lags": self.robust.lags} | arguments
 
     def precisions(self) -> np.ndarray | None:
         """Weights, or a mask, that are 0 for a row out of use, whatever the row holds."""
@@ -146,11 +194,11 @@ class Sample:
             lost &= self.groups.codes >= 0
         return dataclasses.replace(self, used=lost).tally()[..., 0]
 
-    def cluster_counts(self) -> np.ndarray:
-        """The number of clusters in each model. Those that use the same rows share an entry."""
+    def count_levels(self, codes: np.ndarray) -> np.ndarray:
+        """The number of levels in each model. Those that use the same rows share an entry."""
         used, model, batch = self._models()
         size = self.size  # no code is as large
-        pairs = np.unique((model * size + self.clusters)[used])
+        pairs = pd.unique((model * size + codes)[used])
         return np.bincount(pairs // size, minlength=math.prod(batch))
 
     def mean_response(self) -> np.ndarray:

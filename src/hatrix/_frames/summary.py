@@ -8,7 +8,10 @@ import numpy as np
 
 from hatrix._execution import Array
 from hatrix._fitting.fit import Fit
-from hatrix._frames.estimates import coefficients
+from hatrix._fitting.mixed import MixedFit
+from hatrix._frames.components import Component, components, estimates
+from hatrix._frames.errors import Errors
+from hatrix._frames.estimates import coefficients, loglik
 from hatrix._frames.fitted import Fitted
 from hatrix._frames.sample import Sample
 from hatrix._inference.describe import flag_counts, status_in_words, text_table
@@ -45,8 +48,13 @@ class Summary:
 def summarize(fitted: Fitted, whole: bool = True) -> Summary:
     """Unless it is `whole`, a long table is cut short."""
     summary = _overview(fitted) if fitted.fit.shape else _one(fitted)
-    if fitted.fit.cov_type != "classical":
-        summary.above.append(f"Covariance: {_covariance(fitted.sample)}")
+    sample = fitted.sample
+    if sample.absorbed:
+        summary.above.append(f"Absorbed: {_levels(sample, sample.absorbed)}")
+    if sample.errors:
+        summary.above.append(_errors(sample, sample.errors))
+    elif fitted.fit.cov_type != "classical":
+        summary.above.append(f"Covariance: {_covariance(sample, fitted.fit.cov_type)}")
     for role, source in fitted.sources.items():
         summary.above.append(f"{role.capitalize()}: {source or 'given'}")
     if not whole and len(summary.rows) > _MOST_ROWS:
@@ -55,10 +63,57 @@ def summarize(fitted: Fitted, whole: bool = True) -> Summary:
     return summary
 
 
-def _covariance(sample: Sample) -> str:
-    kind, lags = sample.robust.kind, sample.robust.lags
-    if sample.clusters is not None:
-        return f"{kind}, with {_range(sample.cluster_counts())} clusters"
+def _levels(sample: Sample, factors: dict[str, np.ndarray]) -> str:
+    counts = {name: _range(sample.count_levels(codes)) for name, codes in factors.items()}
+    return ", ".join(
+        f"{name} ({count} level{'s' * (count != '1')})" for name, count in counts.items()
+    )
+
+
+def _errors(sample: Sample, errors: Errors) -> str:
+    kind = type(errors.parts[0].structure).__name__
+    groups = {p.group: getattr(p.structure, "groups", None) for p in errors.parts}
+    levels = _levels(sample, {name: codes for name, codes in groups.items() if codes is not None})
+    return f"Errors: {kind}{' in ' * bool(levels)}{levels}, by {errors.method.upper()}"
+
+
+def _components(fitted: Fitted) -> list[tuple[str, Component, np.ndarray]]:
+    """Each one's label and estimates. A covariance is shown as its correlation."""
+    if not fitted.sample.errors or not isinstance(fitted.fit, MixedFit):
+        return []
+    listed = [c for c in components(fitted.sample.errors) if c.parameter != "covariance"]
+    values = np.moveaxis(estimates(fitted.fit, listed), -1, 0)
+    labels = (" ".join(filter(None, (c.group, c.term, c.parameter))) for c in listed)
+    return list(zip(labels, listed, values, strict=True))
+
+
+def _quality(fitted: Fitted) -> list[str]:
+    fit = fitted.fit
+    if not fitted.sample.errors:
+        within = f", within {fit.within_r2:.4g}" if fitted.sample.absorbed else ""
+        return [
+            f"Residual standard error {fit.sigma2**0.5:.4g} on {fit.df_resid:,} degrees of freedom",
+            f"R² {fit.r2:.4g}, adjusted {fit.adj_r2:.4g}{within}",
+        ]
+    lines = [
+        f"{label} {value:.4g}" + (f" (SD {value**0.5:.4g})" if c.parameter == "variance" else "")
+        for label, c, value in _components(fitted)
+    ]
+    if len(lines) > _MOST_ROWS:
+        lines[_MOST_ROWS:] = [f"variance_components() has {len(lines) - _MOST_ROWS:,} more."]
+    name = "REML log-likelihood" if fit.cov_type == "reml" else "Log-likelihood"
+    return [*lines, f"{name} {loglik(fit):.2f}, AIC {fit.aic:.2f}, BIC {fit.bic:.2f}"]
+
+
+def _kind(sample: Sample) -> str:
+    return "linear mixed model" if sample.errors and sample.errors.effects else "linear model"
+
+
+def _covariance(sample: Sample, kind: str) -> str:
+    lags = sample.robust.lags
+    if sample.clusters:
+        counts = " and ".join(_range(sample.count_levels(codes)) for codes in sample.clusters)
+        return f"{kind}, with {counts} clusters"
     return kind if lags is None else f"{kind}, with {lags} lag{'s' * (lags != 1)}"
 
 
@@ -97,11 +152,7 @@ def _one(fitted: Fitted) -> Summary:
         columns["df"] = map(_degrees, values["df"])
     columns |= {"t": map(_number, values["tvalue"]), "p": map(_pvalue, p)}
     rows = zip(fitted.design.names, *columns.values(), map(str, marks), strict=True)
-    below = [
-        "*** p < 0.001, ** p < 0.01, * p < 0.05",
-        f"Residual standard error {fit.sigma2**0.5:.4g} on {fit.df_resid:,} degrees of freedom",
-        f"R² {fit.r2:.4g}, adjusted {fit.adj_r2:.4g}",
-    ]
+    below = ["*** p < 0.001, ** p < 0.01, * p < 0.05", *_quality(fitted)]
     if not math.isnan(fit.fvalue):
         degrees = f"{fit.df_model} and {_degrees(fit.df_den)} degrees of freedom"
         below.append(f"F {fit.fvalue:.4g} on {degrees}, p {_pvalue(fit.f_pvalue)}")
@@ -113,7 +164,7 @@ def _one(fitted: Fitted) -> Summary:
             "would change if another column were dropped in its place."
         )
     above = [
-        f"Linear model: {fitted.formula}",
+        f"{_kind(fitted.sample).capitalize()}: {fitted.formula}",
         f"{fit.nobs:,} rows used, {fitted.sample.dropped():,} dropped as incomplete",
     ]
     return Summary(above, ["", *columns, ""], list(map(list, rows)), below)
@@ -131,7 +182,7 @@ def _overview(fitted: Fitted) -> Summary:
         parts.append(f"{sample.groups.size:,} groups by {', '.join(sample.groups.labels)}")
     dropped = np.broadcast_to(sample.dropped(), fit.shape)
     above = [
-        f"{math.prod(fit.shape):,} linear models: {fitted.formula}",
+        f"{math.prod(fit.shape):,} {_kind(sample)}s: {fitted.formula}",
         " × ".join(parts),
         f"Rows per model: {fit.nobs.min():,} to {fit.nobs.max():,}. {dropped.sum():,} dropped as "
         f"incomplete, from {np.count_nonzero(dropped):,} of the models",
@@ -148,7 +199,9 @@ def _overview(fitted: Fitted) -> Summary:
         rows.append(
             [name, *_spread(values["estimate"][..., j][known]), *(f"{c:,}" for c in counts)]
         )
-    rows += [["σ", *_spread(fit.sigma2**0.5), "", ""], ["R²", *_spread(fit.r2), "", ""]]
+    measures = [(label, values) for label, _, values in _components(fitted)]
+    for label, column in measures or [("σ", fit.sigma2**0.5), ("R²", fit.r2)]:
+        rows.append([label, *_spread(column), "", ""])
     flagged = np.flatnonzero(fit.status)
     below = [f"Flagged: {len(flagged):,}" if len(flagged) else "No model is flagged."]
     if len(flagged):

@@ -2,11 +2,12 @@
 
 import re
 import unicodedata
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from hatrix._frames.expressions import Categories
+from hatrix._frames.expressions import Categories, Expression, Numbers
 from hatrix._frames.table import Series, Table, example_of_text, factorize, is_numeral
 
 _GAPS = frozenset(
@@ -19,7 +20,17 @@ _BAND = re.compile(r"[\d.]+ ?(\+|(-|–|to) ?[\d.]+)")
 _GENOTYPE = re.compile(r"((\w+)[/|]?\2[ /;_-]?)+")
 
 
-def require_factor(name: str, factor: Categories, column: Series, declared: bool) -> None:
+def read_variables(
+    table: Table, variables: Mapping[str, Expression], data: Mapping[str, Series]
+) -> dict[str, Numbers | Categories]:
+    values = {name: expression.evaluate(data) for name, expression in variables.items()}
+    for name, value in values.items():
+        if isinstance(value, Categories) and name in table.names and value.levels.dtype.kind == "O":
+            _require_factor(name, value, data[name], declared=not table.is_text(name))
+    return values
+
+
+def _require_factor(name: str, factor: Categories, column: Series, declared: bool) -> None:
     """Check a column in a formula. A `declared` one is of a categorical type."""
     levels, rows = factor.levels, len(column)
     remedy = f"If it is a factor as it stands, write C({name})."

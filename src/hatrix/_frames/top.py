@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from hatrix._fitting.fit import Fit
-from hatrix._frames.estimates import Columns
+from hatrix._frames.estimates import Columns, interval
 from hatrix._frames.fitted import Fitted, tidy
 from hatrix._frames.grid import Names
 from hatrix._frames.hypotheses import read_hypotheses
@@ -26,6 +26,7 @@ def top_table(
     """The first axis of the batch runs over a family of tests, and a second over the families."""
     if not isinstance(trend, bool | np.bool_):
         raise TypeError("trend must be True or False. For another covariate, use hx.moderate.")
+    fitted.require_independent("top_table", "Use contrast or f_test, and hx.adjust_pvalues.")
     named = hypotheses if isinstance(hypotheses, Mapping) else {"": hypotheses}
     if not named:
         raise ValueError('Name a contrast, as in {"treated": "arm[T.drug]"}.')
@@ -65,7 +66,7 @@ def _tests(fit: Fit, labels: list[str], L: np.ndarray, value: np.ndarray, level:
         values = {f"estimate[{label}]": each.estimate[..., j] for j, label in enumerate(labels)}
         fields = ("fvalue", "pvalue", "df_den", "log_pvalue")
         return values | {"df_num": joint.df} | {name: getattr(joint, name) for name in fields}
-    lower, upper = fit.predict_interval(L, level=level)
+    lower, upper = interval(fit, L, level)
     values = {
         name: getattr(each, name) for name in ("estimate", "stderr", "df", "tvalue", "pvalue")
     }

@@ -18,6 +18,8 @@ def diagnostics(model: Model, axes: Sequence[Axes] | np.ndarray | None = None) -
     in any arrangement. Residuals are multiplied by the square roots of the weights.
     """
     fitted = unwrap(model, single=True)
+    fitted.require_every_effect("This plot's leverage")
+    fitted.require_independent("This plot", "Plot fitted and residual from model.diagnostics().")
     axes = np.asarray(new_grid(2, (9, 7)) if axes is None else axes)
     if axes.size != 4:
         raise ValueError(f"axes must be four, as from plt.subplots(2, 2), but got {axes.size}.")

@@ -74,6 +74,8 @@ def geometry(
 def _vectors(model: Any, y: Any, center: bool) -> tuple[np.ndarray, np.ndarray, list[str]]:
     if isinstance(model, Model):
         fitted = unwrap(model, single=True)
+        fitted.require_every_effect("This plot")
+        fitted.require_independent("This plot", "Fit the model without them to see it.")
         sample, names = fitted.sample, model.names
         used = sample.used[0]
         X, y = (
