@@ -1,6 +1,7 @@
 """The one kind of object that every function returns: a frozen pytree that indexes by batch."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, Generic, Self, TypeVar, dataclass_transform, overload
@@ -34,8 +35,9 @@ class Tree:
         dataclasses.dataclass(frozen=True, eq=False, repr=shown)(cls)
         jax.tree_util.register_dataclass(cls)
 
-    def __reduce__(self) -> tuple[type, tuple]:
-        return type(self), tuple(getattr(self, field.name) for field in dataclasses.fields(self))
+    def __reduce__(self) -> tuple[Callable, tuple]:
+        fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        return functools.partial(type(self), **fields), ()
 
 
 class Result(Tree):
