@@ -117,6 +117,9 @@ def test_what_needs_least_squares_is_refused():
     ):
         with pytest.raises(ValueError, match="holds for least squares"):
             call()
+    unequal = hx.lm("y ~ x", panel(), errors=hx.UnequalVariances("g"))
+    with pytest.raises(ValueError, match="its own variance"):
+        unequal.predictions(panel(), "observation")
     assert "r2" not in model.statistics() and "leverage" not in model.diagnostics()
 
 

@@ -21,7 +21,8 @@ def split_bars(text: str) -> tuple[str, list[Bar], str | None]:
             f"{text!r} may have one | outside brackets, followed by the factors to absorb, as in "
             '"y ~ x | firm + year". For a slope in each level, add x:firm before the bar.'
         )
-    outline, bars = _outline(fixed), []
+    outline = _outline(fixed)
+    bars: list[Bar] = []
     for match in reversed(list(re.finditer(r"(?:^|(?<=[~+\-*/:^]))\s*\((_*)\)", outline))):
         inside = fixed[slice(*match.span(1))]
         effects, *rest = _split(inside)

@@ -195,7 +195,7 @@ def _ways(clusters: Any, table: Table) -> list[Any]:
         return [] if clusters is None else [clusters]
     text = all(isinstance(a, str) for a in clusters)
     names = text and (len(clusters) != table.size or set(clusters) <= set(table.names))
-    if not ((names and len(clusters) <= 4) or np.ndim(clusters[0]) == 1):
+    if not ((names and len(clusters) <= 4) or any(np.ndim(a) == 1 for a in clusters[:2])):
         return [clusters]
     if len(clusters) > 2:
         raise ValueError(f"Errors can be clustered in one way or two, but got {len(clusters)}.")

@@ -241,7 +241,8 @@ class Model:
         """`predict` as a frame: `estimate`, its `stderr`, `lower`, `upper` and `estimable`.
 
         The interval is for the `"mean"` or a new `"observation"`. The offset, and the weight of a
-        new observation, come by default from the columns that the model was fitted with.
+        new observation, come by default from the columns that the model was fitted with. A mixed
+        model predicts for the population, and a new observation is of a new group.
         """
         return rows.predictions(self._fitted, new_data, kind, level, weights, offset)
 
