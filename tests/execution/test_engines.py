@@ -97,6 +97,16 @@ def test_ordinary_work_compiles_nothing(own_choice):
     assert not found
 
 
+def test_an_empty_batch_compiles_nothing(own_choice):
+    X, y = realistic(1, (3,), 40, 3)
+    with compilations() as found:
+        for fit in (hx.ols(X, y)[[]], hx.ols(X[0], y[:0], cov="HC3")):
+            assert fit.pvalue.shape == fit.conf_int()[0].shape == (0, 3)
+            assert fit.pvalue.dtype == np.float64
+        assert hx.manova(X[0], np.zeros((0, 2, 40)), {"a": [1]}).pvalue.shape == (0, 1)
+    assert not found
+
+
 def test_repeated_work_is_compiled_once_it_pays(own_choice):
     fit, calls = hx.ols(*realistic(2, (2000,), 10, 2)), 0
     with compilations() as found:

@@ -165,3 +165,8 @@ def test_row_options_mean_the_same_in_every_function():
     H = hx.projection(np.where(kept[:, None], X, np.nan), weights=weights, nan_policy="omit")
     close([H.hat(y)[kept], H.sum_of_squares(y)[2]], [fit.predict(X[kept]), fit.rss])
     close(H.leverage, hx.influence(X, Y, **options).leverage[0])
+
+
+def test_a_manova_of_no_rows_has_no_test():
+    table = hx.manova(np.zeros((0, 2)), np.zeros((3, 2, 0)), {"a": [1]})
+    assert table.pvalue.shape == (3, 1) and np.isnan(table.pvalue).all()

@@ -91,8 +91,10 @@ class HostLoop:
         if held.arrays is not None:
             return self._as_held()
         engine = engine or forced_engine()
-        if engine == "jax" or self.tile.needs_autodiff or not self.count:
+        if engine == "jax" or self.tile.needs_autodiff:
             return self._on_jax()
+        if not self.count:
+            return self._no_models()
         tiles = -(-self.count // self.limit)
         size, ledger, first = -(-self.count // tiles), account(self.program), None
         if engine is None and ledger.price is None:
@@ -111,6 +113,15 @@ class HostLoop:
         with numpy_engine(arrays):
             values = jax.tree.unflatten(self.tree, [s.for_numpy(models) for s in self.sources])
             return jax.tree.map(lambda a: store(a, self.stored), self.tile(lambda: values))
+
+    def _no_models(self) -> Any:
+        """Empty results, whose shapes and dtypes one model of zeros shows."""
+        parts = (source.for_numpy(slice(0, 0)) for source in self.sources)
+        one = [a if len(a) else np.zeros((1, *a.shape[1:]), a.dtype) for a in parts]
+        with numpy_engine(np):
+            like = self.tile(lambda: jax.tree.unflatten(self.tree, one))
+            like = jax.tree.map(lambda a: store(a, self.stored), like)
+        return self._gather(lambda *_: like, like, 1, 1)
 
     def _on_numpy(self, size: int, first: Any) -> Any:
         first = self._numpy_tile(self._models(0, size)) if first is None else first

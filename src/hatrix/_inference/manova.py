@@ -97,6 +97,8 @@ def manova(
         )
     columns = read_terms(terms, p)
     problem = read_problem(rows, responses.max(-2), weights, offset, nan_policy)  # NaN if any is
+    if n == 0:  # the problem then has one row, which is not in use
+        responses = np.zeros((*responses.shape[:-1], 1))
     operands = problem.X, data(responses, 2, problem.dtype), problem.weights, problem.offset
     joined = prepare(_join, *operands, omit=problem.omit)
     (both, used), ndim = joined.value, joined.ndim
