@@ -129,7 +129,7 @@ def test_under_jit_and_vmap(study):
 def test_derivatives():
     rng = np.random.default_rng(2)
     G, Y, X = rng.normal(size=(3, 9)), rng.normal(size=(2, 9)), rng.normal(size=(9, 2))
-    G[0, 1] = np.nan
+    G[0, 1], X[:, 0] = np.nan, 1
 
     def tests(G, Y, X, weights):
         scan = hx.ols_scan(G, Y, X, weights=weights, nan_policy="omit")

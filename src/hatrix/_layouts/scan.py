@@ -141,6 +141,11 @@ def _tangent(operands: Any, tangents: Any, tests: PairTests, *, omit: bool, **_:
 
     def quickly(moved: dict[int, Array]) -> tuple:
         given = jax.tree.unflatten(tree, [moved.get(i, leaf) for i, leaf in enumerate(leaves)])
+        if jax.tree.leaves(tangents[4]):
+            # As X moves it may stop spanning a constant, so the candidates must keep their origins.
+            base = given[3].value
+            never = base.covariates._replace(centered=base.covariates.centered & False)
+            given[3] = given[3].holding(base._replace(covariates=never))
         return _quickly(*given, omit=omit)[0][:3]
 
     found = jax.jvp(quickly, [{i: leaves[i] for i in moving}], [moving])[1]
