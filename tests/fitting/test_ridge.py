@@ -127,3 +127,25 @@ def test_cross_validation_flags():
     assert np.isnan(found.errors[0, 0])
     assert hx.ridge_cv(X, y, [0]).status == hx.Status.SATURATED
     assert hx.ridge_cv(X, y, [1, -1]).status == hx.Status.INVALID_WEIGHTS
+
+
+@pytest.mark.parametrize("n, p", SHAPES)
+def test_what_has_no_penalty_may_not_be_estimable(n, p):
+    rng = np.random.default_rng(7)
+    X, Y = rng.normal(size=(n, p)), rng.normal(size=(3, 1, n))
+    X[:, 2] = X[:, 0] - 3 * X[:, 1]
+    penalty, rows = np.ones((2, p)), np.vstack([X[:2], np.eye(p)[[0, 3]]])
+    penalty[0, :4] = 0
+    fit, column = hx.ridge(X, Y, penalty)[1], np.arange(p)
+    assert fit.rank.tolist() == [p - 1, p]
+    assert (fit.aliased == [column == 2, column < 0]).all()
+    assert (fit.estimable == [column > 2, column >= 0]).all()
+    assert np.isnan(fit.predict(rows)).tolist() == [[False, False, True, False], [False] * 4]
+
+
+def test_cross_validation_with_large_means():
+    rng, grid = np.random.default_rng(8), [0.1, 10]
+    X, y = (np.round(rng.normal(size=shape) * 64) / 64 for shape in ((12, 4), 12))
+    near, far = (hx.ridge_cv(2 * hx.add_intercept(X + a), y + a, grid) for a in (0, 1e7))
+    close(far.errors, near.errors, 1e-6)
+    close(far.coef, hx.ridge(2 * hx.add_intercept(X + 1e7), y + 1e7, far.penalty).coef, 1e-6)

@@ -56,6 +56,10 @@ class RidgeFit(Fit):
     effective_df = _statistic(shrunk.effective_df, "`(...)`: the trace of the hat matrix.")
     df_resid = _statistic(shrunk.df_resid, "`(...)`: `nobs - effective_df`.")
     sigma2 = _statistic(shrunk.sigma2, "`(...)`: `rss / df_resid`.")
+    aliased = _statistic(shrunk.aliased, "`(..., p)`: the dependent columns that have no penalty.")
+    rank = _statistic(shrunk.rank, "`(...)`: the number of columns that are not aliased.")
+    estimable = _statistic(shrunk.estimable, "`(..., p)`: what the rows and the penalty determine.")
+    within_r2 = r2
     fvalue = f_pvalue = df_den = df_model = adj_r2 = _undefined(0)
     loglik = loglik_reml = aic = bic = _undefined(0)
     stderr = tvalue = pvalue = log_pvalue = df = _undefined(1)
@@ -133,6 +137,7 @@ def ridge(
     if p <= n:
         solved = solve(augmented(problem, strength))
         found = prepare_on_rows(shrunk.tall_fit, solved, problem, strength).value
+        found = found._replace(design=solved.value)
     else:
         found = _wide(problem, strength)
     return RidgeFit(found, problem.dtype, cov_type="none")
@@ -179,7 +184,8 @@ def _wide(problem: Problem, penalty: Operand) -> Any:
         return turned(namespace(a).broadcast_to(a, (*batch, n))).reshape(*ordered[:own], k, n)
 
     def restored(a: Array) -> Array:
-        a = a.reshape(ordered + a.shape[own + 1 :])
+        responses = ordered[own:] if a.shape[own] == k else (1,) * (len(batch) - own)
+        a = a.reshape(ordered[:own] + responses + a.shape[own + 1 :])
         return a.transpose(*np.argsort(order).tolist(), *range(len(batch), a.ndim))
 
     operands = [a.aligned(len(batch)).map(of_design, own) for a in (X, weights, penalty)]

@@ -27,7 +27,7 @@ from hatrix._inference.numerics import only, positive, root
 from hatrix._inference.rows import prepare_on_rows
 from hatrix._kernel import FAILED, Block, Solution, Status, finite, flag, orthonormal_basis
 from hatrix._layouts import NanPolicy, Problem, read_problem, solve
-from hatrix._layouts.penalized import augmented, make_dual
+from hatrix._layouts.penalized import augmented, column_penalties, make_dual
 from hatrix._layouts.scan import gaps_as_weights
 
 
@@ -92,7 +92,7 @@ def ridge_cv(
     # Many designs take a penalty at a time, so that memory does not grow with the penalties.
     step = len(grid) if is_traced(problem.rows, grid) or math.prod(design.batch) < 16 else 1
     parts = [strengths.map(lambda a, i=i: a[i : i + step]) for i in range(0, len(grid), step)]
-    rows = problem.y, problem.weights, problem.offset
+    rows = *problem.rows[1:], prepare(_intercept, problem.X, problem.weights)
     tried = (prepare(_try, _smoothers(design, part), *rows) for part in parts)
     best = functools.reduce(functools.partial(prepare, _merge), tried)
     return execute(_choose, best, strengths.holding(strengths.value, 0))
@@ -130,7 +130,16 @@ def _wide(X: Array, weights: Any, penalty: Array, *, free: int) -> _Smoother:
     return _Smoother(None, None, residuals / positive(left)[:, None], coef, status)
 
 
-def _try(smoothers: _Smoother, y: Array, weights: Any, offset: Any) -> tuple[Array, Array, Array]:
+def _intercept(X: Array, weights: Any) -> Array:
+    """`(b, p)`: the coefficients that fit a response of 1 at no penalty, or else zeros."""
+    spared = column_penalties(X, weights, xp.ones((1, 1))) == 0
+    used = X if weights is None else xp.where((weights != 0)[..., None], X, -xp.inf)
+    return xp.where(spared, 1 / xp.where(spared, ops.stop_gradient(used).max(1), 1), 0)
+
+
+def _try(
+    smoothers: _Smoother, y: Array, weights: Any, offset: Any, intercept: Array
+) -> tuple[Array, Array, Array]:
     """The errors `(b, penalties)`, infinite if undefined; the best coefficients; the failures."""
     y = y if offset is None else y - offset
     w = xp.ones((1, y.shape[1])) if weights is None else finite(weights.astype(float))
@@ -139,6 +148,9 @@ def _try(smoothers: _Smoother, y: Array, weights: Any, offset: Any) -> tuple[Arr
     failures = failures | flag((w == 0).all(-1), Status.NO_ROWS)
     failures = failures | (smoothers.status & bad).max(-1)
     y, weight = xp.where(w != 0, finite(y), 0), positive(w.sum(-1))
+    # A large mean would magnify the rounding in the smoothers, so the intercept takes it first.
+    mean = ops.stop_gradient((intercept != 0).any(-1) * xp.vecdot(w, y) / weight)[:, None]
+    y = y - mean
 
     def step(_: None, smoother: _Smoother) -> tuple[None, tuple[Array, Array]]:
         effects = y if smoother.reader is None else ops.einsum("bn,bnr->br", y, smoother.reader)
@@ -150,7 +162,7 @@ def _try(smoothers: _Smoother, y: Array, weights: Any, offset: Any) -> tuple[Arr
     each = jax.tree.map(lambda a: a.swapaxes(0, 1), smoothers)
     errors, coefs = ops.scan(step, None, each)[1]
     coef = xp.take_along_axis(coefs, xp.argmin(errors, 0)[None, :, None], 0)[0]
-    return errors.T, coef, failures
+    return errors.T, coef + mean * intercept, failures
 
 
 def _merge(first: Any, second: Any) -> tuple[Array, Array, Array]:

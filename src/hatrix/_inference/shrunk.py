@@ -5,9 +5,11 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 
 from hatrix._execution import Array, ops, xp
+from hatrix._inference import linear
+from hatrix._inference.estimate import Estimate
 from hatrix._inference.numerics import only, positive
 from hatrix._kernel import FAILED, Block, Solution, Status, finite, flag, row_products
-from hatrix._layouts.penalized import column_penalties, constant_columns, make_dual
+from hatrix._layouts.penalized import Unpenalized, column_penalties, constant_columns, make_dual
 
 
 def _refuse(_: Any) -> NoReturn:
@@ -26,6 +28,8 @@ class Shrunk(NamedTuple):
     df: Array
     nobs: Array
     status: Array
+    design: Any = None
+    """What it can estimate: the `Solution` of a tall design, or a wide one's `Unpenalized`."""
 
     solution = covariance = effects = loadings = stderr = property(_refuse)  # type: ignore[misc]
 
@@ -60,7 +64,7 @@ def tall_fit(solution: Solution, block: Block, penalty: Array) -> Shrunk:
     e = block.kept(finite(block.y) - row_products(finite(block.X), coef))
     rss = xp.sum(block.weighted(e) * e, -1, keepdims=True)
     found = _shrunk(block, block.y[:, None], coef[:, None], rss, df, solution.status)
-    return Shrunk(*(a[:, 0] for a in found))
+    return Shrunk(*(a[:, 0] for a in found[:-1]))
 
 
 def wide_fits(
@@ -69,7 +73,22 @@ def wide_fits(
     """For k responses `(b, k, n)` of each design."""
     dual, Y = make_dual(X, weights, penalty, free), Y if offset is None else Y - offset
     coef, e = dual.fit(finite(Y))
-    return _shrunk(Block(X, Y[:, 0], weights), Y, coef, xp.sum(e * e, -1), dual.df, dual.status)
+    found = _shrunk(Block(X, Y[:, 0], weights), Y, coef, xp.sum(e * e, -1), dual.df, dual.status)
+    return found._replace(design=Unpenalized(*(a[:, None] for a in dual.unpenalized)))
+
+
+def aliased(fit: Shrunk) -> Array:
+    return fit.good[:, None] & fit.design.aliased
+
+
+def rank(fit: Shrunk) -> Array:
+    return xp.sum(fit.good[:, None] & ~fit.design.aliased, -1, dtype=np.int32)
+
+
+def estimable(fit: Shrunk, L: Array | None = None) -> Array:
+    if isinstance(fit.design, Solution):
+        return fit.good[:, None] & linear.estimable(Estimate(fit.design), L)
+    return fit.good[:, None] & fit.design.estimable(L)
 
 
 def coef(fit: Shrunk) -> Array:
@@ -98,5 +117,5 @@ def r2(fit: Shrunk) -> Array:
 
 
 def predict(fit: Shrunk, X: Array, offset: Any) -> Array:
-    means = only(fit.good[:, None] & xp.isfinite(X).all(-1), row_products(finite(X), fit.coef))
+    means = only(estimable(fit, X) & xp.isfinite(X).all(-1), row_products(finite(X), fit.coef))
     return means if offset is None else means + offset

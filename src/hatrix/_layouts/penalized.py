@@ -132,13 +132,42 @@ def _off(Q: Array, vectors: Array) -> Array:
     return vectors - ops.einsum("bkq,bqn->bkn", ops.einsum("bkn,bqn->bkq", vectors, Q), Q)
 
 
+class Unpenalized(NamedTuple):
+    """The columns of a wide design that have no penalty, in their orthonormal basis Q = TXᵀ."""
+
+    free: Array
+    """`(b, p)`: which they are."""
+    T: Array
+    C: Array
+    """`(b, q, p)`: QX. An aliased column j is the combination TᵀCⱼ of the others."""
+
+    @property
+    def aliased(self) -> Array:
+        return self.free & (self.T == 0).all(1)
+
+    def estimable(self, L: Array | None) -> Array:
+        """`(b, k)`: whether the columns of `L (b, k, p)`, or of I, combine as those of X do."""
+        (_, T, C), aliased = ops.stop_gradient(self), self.aliased[:, None]
+        size, tolerance = length(C.mT)[:, None], 16 * rank_tolerance()
+        if L is None:  # only the span of the aliased columns matters, and no p × p matrix is formed
+            unit = xp.where(aliased, C / xp.where(size > 0, size, 1), 0)
+            span = orthonormalize(unit, 1e-14 + 0 * unit[..., 0])[0]
+            R = ops.einsum("bip,bjp->bij", span, unit)
+            shares = length(ops.einsum("bij,bjp->bpi", R, T))
+            return ~self.aliased & (shares <= tolerance * length(T.mT) * T.shape[1])
+        L = ops.stop_gradient(finite(L))
+        along = ops.einsum("bkp,bqp->bkq", L, T)
+        slack = length(ops.einsum("bkp,bqp->bkq", xp.abs(L), xp.abs(T)))[..., None] * size
+        off = xp.abs(L - ops.einsum("bkq,bqp->bkp", along, C))
+        return (~aliased | (off <= tolerance * slack)).all(-1)
+
+
 class Dual(NamedTuple):
     """A wide design, ready for its responses. Its rows are scaled by `roots`, the √w."""
 
-    X: Array
     roots: Array
     free_basis: Array
-    free_coef: Array
+    unpenalized: Unpenalized
     whitening: Array
     """`(b, n, n)`: L⁻¹."""
     shrunk: Array
@@ -153,11 +182,11 @@ class Dual(NamedTuple):
 
     def fit(self, Y: Array) -> tuple[Array, Array]:
         """The coefficients `(b, k, p)`, and the residuals `(b, k, n)` times √w."""
-        effects, Q = self.effects(Y), self.free_basis
+        effects, Q, (_, T, C) = self.effects(Y), self.free_basis, self.unpenalized
         coef = ops.einsum("bki,bip->bkp", effects, self.shrunk)
         along = ops.einsum("bkn,bqn->bkq", Y * self.roots[:, None], Q)
-        along = along - ops.einsum("bkp,bqp->bkq", coef, ops.einsum("bqn,bnp->bqp", Q, self.X))
-        coef = coef + ops.einsum("bkq,bqp->bkp", along, self.free_coef)
+        along = along - ops.einsum("bkp,bqp->bkq", coef, C)
+        coef = coef + ops.einsum("bkq,bqp->bkp", along, T)
         return coef, ops.einsum("bki,bin->bkn", effects, self.whitening)
 
 
@@ -178,7 +207,8 @@ def make_dual(X: Array, weights: Any, penalty: Array, free: int) -> Dual:
     units = xp.where(shrinks, 1 / xp.sqrt(xp.where(shrinks, penalty, 1)), 0)[:, None]
     spared = good & (penalty == 0)
     Q, T, outside = _free_columns(X, spared, free)
-    B = (X - ops.einsum("bqn,bqp->bnp", Q, ops.einsum("bqn,bnp->bqp", Q, X))) * units
+    C = ops.einsum("bqn,bnp->bqp", Q, X)
+    B = (X - ops.einsum("bqn,bqp->bnp", Q, C)) * units
     # B has nothing along Q. Filling that in changes no result, and keeps the rows well separated.
     size = xp.sqrt(ops.stop_gradient(B * B).sum((1, 2), keepdims=True) / n)
     A = xp.concatenate([B, size * Q.mT, xp.broadcast_to(xp.eye(n), (len(B), n, n))], -1)
@@ -188,4 +218,4 @@ def make_dual(X: Array, weights: Any, penalty: Array, free: int) -> Dual:
     status = status | flag(lost, Status.ACCURACY_LOST)
     status = xp.where(status != 0, status, flag(rank < spared.sum(-1), Status.RANK_DEFICIENT))
     df = rank + xp.sum(U[..., :p] ** 2, (1, 2))
-    return Dual(X, roots, Q, T, U[..., -n:], U[..., :p] * units, df, status)
+    return Dual(roots, Q, Unpenalized(spared, T, C), U[..., -n:], U[..., :p] * units, df, status)
