@@ -156,12 +156,36 @@ def rolling(stocks=2000, days=750, window=60):
         report(work, seconds(own), {"polars-ds `rolling_lin_reg`": seconds(theirs)})
 
 
+def one_mixed_model(processes=3):
+    """The whole process is timed, with its imports."""
+    data = (
+        "import numpy as np, pandas as pd; rng = np.random.default_rng(0);"
+        "g, x = np.divmod(np.arange(180), 10); b = rng.normal(size=(2, 18))[:, g];"
+        "y = 25 * (b[0] + rng.normal(size=180)) + (9 + 6 * b[1]) * x;"
+        "d = pd.DataFrame(dict(g=g, x=x, y=y));"
+    )
+    ours = "import hatrix as hx; str(hx.lm('y ~ x + (x | g)', d).summary())"
+    theirs = (
+        "import statsmodels.formula.api as smf;"
+        "str(smf.mixedlm('y ~ x', d, groups='g', re_formula='x').fit().summary())"
+    )
+
+    def wall(code):
+        start = time.perf_counter()
+        subprocess.run([sys.executable, "-c", data + code], check=True)
+        return time.perf_counter() - start
+
+    own, peer = (min(wall(code) for _ in range(processes)) for code in (ours, theirs))
+    report("Random slopes from a formula, a whole process", own, {"statsmodels' `mixedlm`": peer})
+
+
 def main():
     heading("Data frames")
     many_groups()
     rolling()
     one_model()
     small_analysis()
+    one_mixed_model()
 
 
 if __name__ == "__main__":

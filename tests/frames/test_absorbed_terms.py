@@ -67,6 +67,7 @@ def test_what_needs_the_effects_is_refused():
     for call in (
         lambda: model.means("a"),
         lambda: model.pairs("firm"),
+        lambda: hx.lm("y ~ x:old | firm", panel().assign(old=panel().firm == "A")).pairs("old"),
         lambda: model.contrast_means("a", {"first": [1, 0, 0]}),
         lambda: model.predict(panel()),
         lambda: hx.plot.lines(model, "x"),

@@ -17,6 +17,7 @@ from hatrix._frames.design import Product
 from hatrix._frames.expressions import Expression, Numbers, categories
 from hatrix._frames.extras import pd
 from hatrix._frames.fitted import Fitted
+from hatrix._frames.groups import determines
 from hatrix._frames.table import as_numbers, as_series, is_quantity
 from hatrix._frames.times import require_same_kind, time_kind
 
@@ -64,17 +65,15 @@ def nesting(fitted: Fitted) -> dict[str, list[str]]:
     group = sample.groups.codes[rows].astype(np.int64) if sample.groups else 0
 
     @functools.cache
-    def determines(b: str, a: str) -> bool:
+    def lies_in(b: str, a: str) -> bool:
         key = pd.factorize(group * len(factors[b].levels) + factors[b].codes[rows])[0]
-        parent, codes = np.empty(len(key), int), factors[a].codes[rows]
-        parent[key] = codes
-        return np.array_equal(parent[key], codes)
+        return determines(key, factors[a].codes[rows])
 
     def needs(b: str, a: str) -> bool:
         return all(a in term for term in fitted.design.formula.terms if b in term)
 
     parents: dict[str, list[str]] = {name: [] for name in factors}
-    for inside in (determines, needs):
+    for inside in (lies_in, needs):
         for b, a in itertools.permutations(factors, 2):
             possible = len(factors[a].levels) > 1 and b not in parents[a]
             if possible and inside(b, a) and not inside(a, b):

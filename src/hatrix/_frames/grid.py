@@ -18,6 +18,7 @@ from hatrix._frames.design import Design, Product
 from hatrix._frames.expressions import Expression
 from hatrix._frames.extras import pd
 from hatrix._frames.fitted import Fitted
+from hatrix._frames.groups import determines
 from hatrix._frames.responses import from_formula
 from hatrix._frames.sample import as_names
 from hatrix._frames.table import factorize, unknown
@@ -60,8 +61,6 @@ def build_cells(
 ) -> Cells:
     """The means in each cell or, given `var`, their slopes in that column."""
     design, parents = fitted.design, axes.nesting(fitted)
-    if any(var in e.columns for factor in design.formula.absorbed for e in factor):
-        fitted.require_every_effect(f"A slope in {var}")
     settings = _read_at(fitted, at or {})
     compared = {variable_named(design, name): name for name in as_names(factor, "factor")}
     within = {variable_named(design, name): name for name in as_names(by, "by")}
@@ -77,6 +76,8 @@ def build_cells(
     # An offset is held at its mean, unless it reads a column that is being set or varied.
     offsets = [e for e in design.formula.offsets if {*settings, var} & set(e.columns)]
     grid = _axes(fitted, parents, settings, offsets, var)
+    if var is not None and fitted.sample.absorbed:
+        require_unabsorbed(fitted, var, f"A slope in {var}")
 
     # Each axis has some combinations of the shown variables, and a cell takes one from each axis.
     parts = [_combinations(axis, shown) for axis in grid]
@@ -127,6 +128,20 @@ def build_cells(
     changes = np.any([np.diff(ranks[name][order]) for name in within], 0)
     families = np.split(np.arange(shape[-1]), np.flatnonzero(changes) + 1)
     return Cells(labels, L, offset, present, list(compared.values()), families, var is not None)
+
+
+def require_unabsorbed(fitted: Fitted, name: str, what: str) -> None:
+    """Refuse a variable that cannot change while the absorbed levels stay the same."""
+    design, rows = fitted.design, fitted.sample.used.any(0)
+    variable = variable_named(design, name)
+    if variable in design.factors:
+        columns, own = design.formula.variables[variable].columns, design.factors[variable].codes
+    else:
+        columns, own = [variable], factorize(design.data[variable])[0]
+    read = {c for factor in design.formula.absorbed for e in factor for c in e.columns}
+    absorbed = fitted.sample.absorbed.values()
+    if read & set(columns) or any(determines(codes[rows], own[rows]) for codes in absorbed):
+        fitted.require_every_effect(what)
 
 
 def _within_rows(L: np.ndarray, X: np.ndarray) -> np.ndarray:

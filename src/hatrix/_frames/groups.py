@@ -42,6 +42,13 @@ class Groups:
         return codes
 
 
+def determines(fine: np.ndarray, coarse: np.ndarray) -> bool:
+    """Whether rows that share one of these codes also share the other."""
+    parent = np.zeros(fine.max(initial=0) + 1, int)
+    parent[fine] = coarse
+    return np.array_equal(parent[fine], coarse)
+
+
 def _crossed(outer: np.ndarray, inner: np.ndarray, size: int) -> tuple[np.ndarray, Any]:
     both = outer.astype(np.int64) * size + inner
     return factorize(pd.Series(np.where((outer < 0) | (inner < 0), np.nan, both)))

@@ -12,7 +12,7 @@ from hatrix._fitting.fit import Fit
 from hatrix._frames.comparisons import ADJUSTED_BY, Adjustment, Comparisons, Method, comparisons
 from hatrix._frames.estimates import Columns, elementwise, linear, require_level
 from hatrix._frames.fitted import Fitted, free_name
-from hatrix._frames.grid import Cells
+from hatrix._frames.grid import Cells, require_unabsorbed
 from hatrix._frames.table import Frame
 from hatrix._inference.multiple import adjust_pvalues
 
@@ -51,15 +51,8 @@ def contrasts(
     if not parts:
         raise ValueError(f"There is nothing to compare among the means of {cells.compared}.")
     if fitted.sample.absorbed and not cells.slopes:
-        absorbed = {
-            c for factor in fitted.design.formula.absorbed for e in factor for c in e.columns
-        }
-        variables = fitted.design.formula.variables
-        read = {
-            c for n in cells.compared for c in (variables[n].columns if n in variables else [n])
-        }
-        if read & absorbed:
-            fitted.require_every_effect(f"A comparison of the levels of {min(read & absorbed)}")
+        for name in cells.compared:
+            require_unabsorbed(fitted, name, f"A comparison of the levels of {name}")
         if any(np.any(abs(p.weights.sum(1)) > 1e-12 * abs(p.weights).sum(1)) for p in parts):
             fitted.require_every_effect("A contrast whose weights do not sum to 0")
     if adjust is None:

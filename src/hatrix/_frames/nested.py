@@ -12,6 +12,7 @@ from hatrix._fitting.ols import ols
 from hatrix._frames.errors import Errors, effect_columns
 from hatrix._frames.estimates import Columns, elementwise, once
 from hatrix._frames.fitted import Fitted
+from hatrix._frames.groups import determines
 from hatrix._frames.sample import Sample
 from hatrix._frames.table import Frame
 from hatrix._inference.compare import compare as compare_fits
@@ -77,13 +78,10 @@ def _is_within(small: Errors | None, large: Errors | None, used: np.ndarray) -> 
 
 
 def _covers(outer: Any, inner: Any, used: np.ndarray) -> bool:
-    def refines(fine: Any, coarse: Any) -> bool:
-        fine, coarse = (
-            np.broadcast_to(0 if a is None else a, used.shape)[used] for a in (fine, coarse)
+    def refines(*codes: Any) -> bool:
+        return determines(
+            *(np.broadcast_to(0 if a is None else a, used.shape)[used] for a in codes)
         )
-        parent = np.zeros(fine.max() + 1, int)
-        parent[fine] = coarse
-        return np.array_equal(parent[fine], coarse)
 
     def spans(wide: np.ndarray, narrow: np.ndarray) -> bool:
         return bool(
