@@ -28,7 +28,7 @@ def attributes(X, y):
 def hypotheses(X, y):
     fit = hx.ols(X, y)
     found = fit.contrast(L), fit.f_test(L), fit.predict(X), hx.anova(fit, TERMS), hx.moderate(fit)
-    return found, hx.compare(fit, fit), hx.adjust_pvalues(fit.pvalue)
+    return found, hx.compare(fit, fit), hx.adjust_pvalues(fit.pvalue, axis=0)
 
 
 def diagnostics(X, y):

@@ -43,7 +43,7 @@ class Gathered:
     fill: Callable[[int, np.ndarray], None]
 
     def __getitem__(self, models: Models) -> np.ndarray:
-        index = np.r_[models]
+        index = range(self.shape[0])[models] if isinstance(models, slice) else models
         part = aligned_empty((len(index), *self.shape[1:]), self.dtype)
         for i, out in zip(index, part, strict=True):
             self.fill(i, out)

@@ -86,7 +86,8 @@ def _by_columns(gram: Array, squares: Array, steps: int, floor: Array | None) ->
         return (table, xp.where(index == j, ~usable, skipped)), None
 
     start = xp.array(gram), xp.ones_like(gram[0], bool)
-    (table, skipped), _ = ops.over_columns(step, start, index[:steps, 0])
+    loop = ops.over_columns if floor is None else ops.scan  # hard models do not repay more code
+    (table, skipped), _ = loop(step, start, index[:steps, 0])
     row, column = index[:, None], index[None]
     vectors = xp.where((column < row) & (column < steps), table, row == column)
     return vectors, diagonal(table), xp.where(column > row, table, 0), skipped

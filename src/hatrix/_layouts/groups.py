@@ -13,6 +13,8 @@ from hatrix._layouts.labels import encode
 from hatrix._layouts.problem import Problem
 from hatrix._layouts.tables import LongTable
 
+CACHED = 1 << 15  # labels that are worked on at a time
+
 
 class Grouping(NamedTuple):
     codes: Array
@@ -33,11 +35,15 @@ def group_rows(codes: Array, groups: int) -> Grouping:
         sizes = jnp.bincount(codes, length=groups + 1)[:groups]
         return Grouping(codes, jnp.argsort(codes).astype(jnp.int32), sizes.astype(jnp.int32))
     # Sorting code and position as one number is several times faster than a stable argsort.
-    keys = codes.astype(np.int64) << 32
-    keys |= np.arange(len(codes))
+    # That is the only array as long as the table, because fresh memory costs as much as sorting.
+    codes, keys = codes.astype(np.int64, copy=False), np.empty(len(codes), np.int64)
+    for first in range(0, len(codes), CACHED):
+        part = np.left_shift(codes[first : first + CACHED], 32, out=keys[first : first + CACHED])
+        part |= np.arange(first, first + len(part))
     keys.sort()
     edges = np.searchsorted(keys, np.arange(groups + 1) << 32)
-    return Grouping(codes.astype(np.int32), keys.astype(np.int32), np.diff(edges).astype(np.int32))
+    positions = keys.view(np.int32)[0 if np.little_endian else 1 :: 2]
+    return Grouping(codes, positions, np.diff(edges).astype(np.int32))
 
 
 def read_groups(groups: ArrayLike, num_groups: int | None, problem: Problem) -> Grouping:

@@ -7,7 +7,7 @@ import numpy as np
 
 from hatrix._execution import Array, Gathered, Operand
 
-PAGE = 1 << 17  # the most numbers in a page, unless one range is longer
+PAGE = 1 << 18  # the most numbers in a page, unless one range is longer
 
 
 def page_rows(p: int) -> int:
@@ -73,8 +73,8 @@ class Pages:
         own = slice(*self.edges[page : page + 2])
         member, start, count = self.member[own], self.start[own], self.count[own]
         shift, alone = start - (self.before[own] - self.before[own.start]), member[0] == member[-1]
-        at = np.unravel_index(member[0] if alone else member.repeat(count), self.batch or (1,))
-        at = at[: len(self.batch)]
+        member = member[0] if alone else member.repeat(count)
+        at = np.unravel_index(member, self.batch) if self.batch else ()
         if self.order is not None and alone and (shift == shift[0]).all():
             return at, self.order[at][start[0] : start[-1] + count[-1]]
         rows = shift.repeat(count) + np.arange(count.sum())
