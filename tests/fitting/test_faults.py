@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+import xarray as xr
 from oracles import BASE_X, BASE_Y, close, realistic
 
 import hatrix as hx
@@ -52,6 +53,8 @@ def test_pandas_rows_are_never_matched_against_their_labels():
     X, y = pd.DataFrame(BASE_X, list("abcdef")), pd.Series(BASE_Y, list("abcdef"))
     close(hx.ols(X, y, weights=y).coef, hx.ols(BASE_X, BASE_Y, weights=BASE_Y).coef)
     design = hx.add_intercept(X[1])
+    close(*hx.ols([X, X[::-1]], [y, y[::-1]]).coef)
+    close(hx.ols([row for _, row in X.iterrows()], y).coef, hx.ols(xr.DataArray(X), y).coef)
     assert type(design) is np.ndarray
     close(hx.ols(design, y).coef, hx.ols(design[::-1], y[::-1]).coef)
     calls = [
@@ -68,6 +71,10 @@ def test_pandas_rows_are_never_matched_against_their_labels():
         lambda: hx.ols(X, y).predict(X, offset=y[::-1]),
         lambda: hx.ols(X, y).predict_interval(X, "observation", weights=y[::-1]),
         lambda: hx.ols(hx.add_intercept(X[[1]]), y[::-1]),
+        lambda: hx.ols(X, [y, y[::-1]]),
+        lambda: hx.ols([X, X], [y, y[::-1]]),
+        lambda: hx.ols(xr.DataArray(X), xr.DataArray(y[::-1])),
+        lambda: hx.ols(hx.add_intercept(xr.DataArray(X[1])), xr.DataArray(y[::-1])),
         lambda: hx.ols_rolling(hx.add_intercept(X[1]), y[::-1], 3),
     ]
     for call in calls:
@@ -170,3 +177,15 @@ def test_row_options_mean_the_same_in_every_function():
 def test_a_manova_of_no_rows_has_no_test():
     table = hx.manova(np.zeros((0, 2)), np.zeros((3, 2, 0)), {"a": [1]})
     assert table.pvalue.shape == (3, 1) and np.isnan(table.pvalue).all()
+
+
+def test_masks_survive_in_a_list():
+    y = np.ma.masked_equal([1, -999, 2, 5, 4, 7], -999)
+    close(hx.ols(BASE_X, [y, y], nan_policy="omit").coef, np.tile([23, 42], (2, 1)) / 37)
+
+
+def test_a_stream_of_frames_keeps_its_columns_in_order():
+    X = pd.DataFrame(BASE_X, columns=["one", "x"])
+    close(hx.ols_stream([(X[:3], BASE_Y[:3]), (X[3:], BASE_Y[3:])]).coef, hx.ols(X, BASE_Y).coef)
+    with pytest.raises(ValueError, match="Chunk 1 has the columns"):
+        hx.ols_stream([(X[:3], BASE_Y[:3]), (X[3:][["x", "one"]], BASE_Y[3:])])

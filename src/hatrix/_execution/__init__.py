@@ -8,8 +8,6 @@ from hatrix._execution.arrays import (
     is_traced,
     namespace,
     precision_of,
-    same_rows,
-    with_index_of,
 )
 from hatrix._execution.autodiff import always_on_jax
 from hatrix._execution.drivers import (
@@ -34,6 +32,7 @@ from hatrix._execution.hardware import (
     tile_bytes,
     tile_options,
 )
+from hatrix._execution.indexes import same_rows, with_index_of
 from hatrix._execution.ledger import needs_autodiff
 from hatrix._execution.operands import (
     ABSENT,

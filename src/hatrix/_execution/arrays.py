@@ -4,8 +4,6 @@ All-NumPy calls stay NumPy, uncast and uncopied, whatever JAX's x64 flag says. O
 tracer makes the whole call follow JAX's rules.
 """
 
-import itertools
-import weakref
 from collections.abc import Sequence
 from typing import Any, Protocol, TypeAlias
 
@@ -48,44 +46,6 @@ def as_arrays(**named: ArrayLike | None) -> list[Any]:
     return [None if value is None else _as_array(value, name) for name, value in named.items()]
 
 
-# The pandas indexes of live arrays that were made from frames, by the arrays' ids.
-_indexes: dict[int, Any] = {}
-
-
-def with_index_of(source: Any, array: Array) -> Array:
-    """`array`, unchanged, whose rows `same_rows` now knows by the labels of `source`'s."""
-    if _is_pandas(source):
-        _indexes[id(array)] = source.index
-        weakref.finalize(array, _indexes.pop, id(array), None)
-    return array
-
-
-def _is_pandas(value: Any) -> bool:
-    return hasattr(value, "iloc") and hasattr(value, "axes")
-
-
-def same_rows(axis: int = 0, **named: Any) -> None:
-    """Refuse pandas objects whose rows have different labels, as they would be matched by position.
-
-    In any frame but `X`, the observations lie on `axis`. Numbered columns count as unlabelled.
-    """
-    indexes = {}
-    for name, value in named.items():
-        if id(value) in _indexes:
-            indexes[name] = _indexes[id(value)]
-        elif _is_pandas(value):
-            across = value.ndim == 2 and name != "X" and axis in (1, -1)
-            if not across or type(value.columns).__name__ != "RangeIndex":
-                indexes[name] = value.axes[across]
-    for (first, index), (name, other) in itertools.pairwise(indexes.items()):
-        if len(index) == len(other) and not index.equals(other):
-            raise ValueError(
-                f"The indexes of {first} and {name} differ, so their rows may not be the same "
-                f"observations. Put them in one order, as with {name}.loc[index], or pass "
-                f"{name}.to_numpy() to match them by position."
-            )
-
-
 def precision_of(*given: Array | None) -> np.dtype:
     """The precision of results from these arrays: float32 or float64. A plain number has no say."""
     arrays = [a for a in given if a is not None and (a.ndim or isinstance(a, jax.Array))]
@@ -105,10 +65,14 @@ def _is_native(array: Array) -> bool:
 
 
 def _as_array(value: ArrayLike, name: str) -> Array:
-    if isinstance(value, jax.Array) or (isinstance(value, list | tuple) and _holds_jax(value)):
+    items = jax.tree.leaves(value) if isinstance(value, list | tuple) else []
+    kinds = dict(zip(map(type, items), items, strict=True)).values()  # an item of each type
+    if any(isinstance(item, np.ma.MaskedArray) for item in kinds):  # stacking drops their masks
+        value = jax.tree.map(_unmasked, value)
+    if any(isinstance(item, jax.Array) for item in (value, *kinds)):
         array: Any = value if isinstance(value, jax.Array) else jnp.asarray(value)
     elif isinstance(value, np.ma.MaskedArray):
-        array = np.where(np.ma.getmaskarray(value), np.nan, np.asarray(value))
+        array = _unmasked(value)
     elif hasattr(value, "toarray"):
         raise TypeError(f"{name} is a sparse matrix. Pass {name}.toarray().")
     else:
@@ -133,8 +97,10 @@ def _as_array(value: ArrayLike, name: str) -> Array:
     raise TypeError(f"{name} must hold real numbers, but has dtype {array.dtype}. {remedy}")
 
 
-def _holds_jax(items: list | tuple) -> bool:
-    return any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(items))
+def _unmasked(value: Any) -> Any:
+    if not isinstance(value, np.ma.MaskedArray):
+        return value
+    return np.where(np.ma.getmaskarray(value), np.nan, np.asarray(value))
 
 
 def _from_objects(array: np.ndarray, name: str) -> np.ndarray:

@@ -52,7 +52,7 @@ def ols_stream(
     by `ols`.
     """
     is_min_norm(ginv)
-    first, chunks = _peek(chunks)
+    first, chunks = _peek(_with_same_columns(chunks))
     arrays = [] if isinstance(first, PartialFit) else list(first)
     if is_traced(arrays):
         return _joined([_read(chunk, i, nan_policy, axis) for i, chunk in enumerate(chunks)], ginv)
@@ -66,7 +66,7 @@ def partial_fit(
     chunks: Iterable[Any], *, nan_policy: NanPolicy = "propagate", axis: int = -1
 ) -> PartialFit:
     """Read part of a stream, to merge with other parts later. The arguments are `ols_stream`'s."""
-    first, chunks = _peek(chunks)
+    first, chunks = _peek(_with_same_columns(chunks))
     form = _form(first if isinstance(first, PartialFit) else _read(first, 0, nan_policy, axis))
     batch, p, dtype = form
     tree = DigestTree(batch)
@@ -119,6 +119,21 @@ def _peek(chunks: Iterable[Any]) -> tuple[Any, Iterator[Any]]:
             f"{_FORM}, but chunk 0 is a {type(first).__name__}. For one, pass [(X, y)]."
         )
     return first, itertools.chain([first], rest)
+
+
+def _with_same_columns(chunks: Iterable[Any]) -> Iterator[Any]:
+    """The chunks, whose designs must have the same names if they are frames."""
+    first = None
+    for i, chunk in enumerate(chunks):
+        if isinstance(chunk, tuple | list) and chunk and hasattr(chunk[0], "columns"):
+            names = list(getattr(chunk[0], "column_names", chunk[0].columns))
+            first = first or names
+            if names != first:
+                raise ValueError(
+                    f"Chunk {i} has the columns {names}, but an earlier one has {first}. Select "
+                    "them in one order, or pass arrays to match them by position."
+                )
+        yield chunk
 
 
 def _read(chunk: Any, i: int, nan_policy: NanPolicy, axis: int) -> Problem:
