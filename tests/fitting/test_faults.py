@@ -189,3 +189,15 @@ def test_a_stream_of_frames_keeps_its_columns_in_order():
     close(hx.ols_stream([(X[:3], BASE_Y[:3]), (X[3:], BASE_Y[3:])]).coef, hx.ols(X, BASE_Y).coef)
     with pytest.raises(ValueError, match="Chunk 1 has the columns"):
         hx.ols_stream([(X[:3], BASE_Y[:3]), (X[3:][["x", "one"]], BASE_Y[3:])])
+
+
+def test_absorbed_effects_are_compared_as_their_dummies_are():
+    X, y = realistic(5, (), 40, 3)
+    firm, year, weights = np.arange(40) // 5, np.arange(40) % 5, 1.0 + np.arange(40) % 3
+    dummies = np.column_stack([X, np.eye(8)[firm], np.eye(5)[year]])
+    written = [hx.ols(dummies[:, :p], y, weights=weights) for p in (3, 11, 16)]
+    absorbed = [hx.ols(X, y, weights=weights, absorb=a) for a in (None, firm, [firm, year])]
+    for i, j in [(0, 1), (2, 0), (1, 2)]:
+        close(hx.compare(absorbed[i], absorbed[j]), hx.compare(written[i], written[j]), 1e-7)
+    for other in (hx.ols(X, 2 * y, weights=weights), hx.ols(X, y)):
+        assert np.isnan(hx.compare(other, absorbed[1]).pvalue)

@@ -9,7 +9,7 @@ from hatrix._inference.batch import Estimates, apply, operand_of, precision_of_f
 from hatrix._inference.estimate import Estimate
 from hatrix._inference.estimated import Estimated, Evidence, Lengths
 from hatrix._inference.hypotheses import Hypothesis, f_statistic
-from hatrix._inference.numerics import from_log, only, positive
+from hatrix._inference.numerics import from_log, only, positive, root
 from hatrix._inference.terms import effects_along
 from hatrix._kernel import TOLERANCE, length, orthonormalize, rank_tolerance
 
@@ -75,6 +75,20 @@ def _evidence(estimate: Estimate) -> Evidence:
     return Evidence(Lengths.of(estimate), zero, zero.astype(np.int32), zero, None)
 
 
+def _same_weights(one: Estimate, two: Estimate) -> Array:
+    a, b = ops.stop_gradient([_evidence(e).plain.log_weight for e in (one, two)])
+    n = one.solution.nobs
+    return (n == two.solution.nobs) & (xp.abs(a - b) <= _slack() * (n + xp.abs(a)))
+
+
+def _spread(estimate: Estimate) -> Array:
+    """The length of the response about its mean, or NaN if the fit does not tell."""
+    solution = estimate.solution
+    if solution.absorbed is not None:
+        return root(solution.absorbed.tss) * solution.scale
+    return only(solution.centered, xp.hypot(estimate.explained_length, estimate.residual_length))
+
+
 def _same_rows(one: Estimate, two: Estimate) -> Array:
     """Whether the response has the same length in both fits, and the same mean if both tell."""
     (a, b), slack = ops.stop_gradient([_evidence(e).plain for e in (one, two)]), _slack()
@@ -82,10 +96,8 @@ def _same_rows(one: Estimate, two: Estimate) -> Array:
     whole = xp.hypot(about[0], a.mean), xp.hypot(about[1], b.mean)
     same_mean = xp.abs(a.mean - b.mean) <= slack * whole[0]
     same_spread = xp.abs(about[0] - about[1]) <= slack * about[0]
-    n = one.solution.nobs
     return (
-        (n == two.solution.nobs)
-        & (xp.abs(a.log_weight - b.log_weight) <= slack * (n + xp.abs(a.log_weight)))
+        _same_weights(one, two)
         & (xp.abs(whole[0] - whole[1]) <= slack * whole[0])
         & xp.where(one.solution.centered & two.solution.centered, same_mean & same_spread, True)
     )
@@ -97,8 +109,13 @@ def _compare(one: Estimate, two: Estimate) -> Comparison:
     full = xp.where(larger, one.residual_length, two.residual_length)
     reduced = xp.where(larger, two.residual_length, one.residual_length)
     df, df_resid = xp.abs(a.rank - b.rank), xp.minimum(a.df_resid, b.df_resid)
-    nested = (df > 0) & (reduced >= full * (1 - _slack())) & _same_rows(one, two)
-    nested = nested & xp.where(larger, a.centered >= b.centered, b.centered >= a.centered)
+    nested = (df > 0) & (reduced >= full * (1 - _slack()))
+    if a.absorbed is None and b.absorbed is None:
+        constant = xp.where(larger, a.centered >= b.centered, b.centered >= a.centered)
+        nested = nested & _same_rows(one, two) & constant
+    else:  # absorbing takes the response's mean away
+        first, second = map(_spread, ops.stop_gradient((one, two)))
+        nested = nested & _same_weights(one, two) & (xp.abs(first - second) <= _slack() * first)
     defined = nested & (df_resid > 0) & (full > 0)
     gain = xp.maximum((reduced / positive(full)) ** 2 - 1, 0)
     F, lr = only(defined, gain * df_resid / positive(df)), only(defined, a.nobs * xp.log1p(gain))
