@@ -1,5 +1,7 @@
 """NaN for what is undefined, without NaN in the gradients of what is defined."""
 
+import numpy as np
+
 from hatrix._execution import Array, xp
 
 
@@ -9,8 +11,11 @@ def only(defined: Array, values: Array) -> Array:
 
 
 def positive(values: Array) -> Array:
-    """The values, with 1 for those that cannot be divided by, rooted or logged."""
-    return xp.where(values > 0, values, 1)
+    """The values, with 1 for those that cannot be divided by, rooted or logged.
+
+    Counts become float64, as JAX would divide them, or take their logarithms, in float32.
+    """
+    return xp.where(values > 0, values, np.float64(1))
 
 
 def root(values: Array) -> Array:
