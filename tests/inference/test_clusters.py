@@ -250,3 +250,19 @@ def test_doubtful_clusters_are_refused():
         hx.ols(BASE_X, BASE_Y, cov="cluster", clusters=(g, g, g))
     with pytest.raises(ValueError, match="indexes"):
         hx.ols(pd.DataFrame(BASE_X), BASE_Y, cov="cluster", clusters=(g, pd.Series(g)[::-1]))
+
+
+def test_a_shared_design_keeps_every_digit_under_jit():
+    rng = np.random.default_rng(0)
+    X, Y = hx.add_intercept(rng.normal(size=23)), rng.normal(size=(2, 23))
+
+    def read(Y):
+        fit = hx.ols(X, Y, cov="HC1")
+        return fit.stderr, fit.adj_r2, fit.bic
+
+    stderr, adj_r2, bic = jax.jit(read)(Y)
+    inverse = np.linalg.pinv(X)
+    squares = (Y - Y @ inverse.T @ X.T) ** 2
+    close(stderr, np.sqrt(squares @ inverse.T**2 * 23 / 21), 1e-11)
+    close(adj_r2, 1 - squares.sum(1) / 21 / Y.var(1, ddof=1), 1e-11)
+    close(bic, 23 * (np.log(2 * np.pi * squares.mean(1)) + 1) + 3 * np.log(23), 1e-11)

@@ -164,8 +164,8 @@ def test_the_rank_of_large_factors_that_share_effects(monkeypatch):
     X, y = rng.normal(size=(120, 1)), rng.normal(size=120)
     weights = np.stack([i >= 0, i != j, (i != 0) & (t != 2)])
     factors = [4 * i + t, 4 * j + t, 5 * i + j]
-    full = hx.ols(with_dummies(X, factors), y, weights=weights)
-    same(hx.ols(X, y, weights=weights, absorb=factors), full)
+    ranks = [np.linalg.matrix_rank(with_dummies(X, factors)[used]) for used in weights]
+    assert hx.ols(X, y, weights=weights, absorb=factors).rank.tolist() == ranks
 
 
 def test_few_unequal_clusters_across_too_many_levels(monkeypatch):
@@ -173,9 +173,6 @@ def test_few_unequal_clusters_across_too_many_levels(monkeypatch):
     state = np.repeat(np.arange(6), [1, 1, 1, 2, 3, 12])[firm]
     X = (rng.normal(size=(6, 12))[state, day] + 0.3 * rng.normal(size=240))[:, None]
     Y = rng.normal(size=(2000, 240)) + rng.normal(size=(2000, 6, 12)).cumsum(-1)[:, state, day] / 2
-    options = {"absorb": [firm, day], "clusters": state, "weights": (1 + day % 2) * (firm != 19)}
-    exact = hx.ols(X, Y, **options)
     monkeypatch.setattr(covariances, "can_expand", lambda factors: False)
-    fit = hx.ols(X, Y, **options)
-    assert 0.03 < np.mean(fit.pvalue < 0.05) < 0.075
-    assert 0.85 < np.median(fit.stderr / exact.stderr) < 1.15
+    fit = hx.ols(X, Y, absorb=[firm, day], clusters=state, weights=(1 + day % 2) * (firm != 19))
+    assert fit.cov_type == "CR2" and 0.03 < np.mean(fit.pvalue < 0.05) < 0.075

@@ -208,6 +208,7 @@ def heteroskedastic(
                 blind = ops.einsum("bmi,bmj->bij", Q * (pinned * ones)[..., None], Q)
         constant, found = weighted_sums(mixed(Q, mixture), ones, squares)
         constant = constant if mixture is None else weighted_sums(Q, ones)[0]
+        constant = xp.broadcast_to(constant, found.shape[:-1])  # alike in both sums
         factor = (solution.nobs / positive(df))[:, None, None] if kind == "HC1" else 1
         return Meat(factor * found, blind, df, constant)
 
