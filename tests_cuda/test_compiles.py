@@ -78,7 +78,11 @@ def resampling(X, y):
 def planning(X, y):
     drawn = hx.sample_fits(X, X[:, 0], 1, 8).coef, hx.normal(jax.random.key(0), y.shape, y.dtype)
     sizes = hx.sample_size(X, X[:, 0], 1, L)
-    return drawn, sizes, hx.power(X, X[:, 0], 1, L), hx.performance(y, 0.0).bias.value
+    return drawn, sizes, hx.power(X, X[:, 0], 1, L)
+
+
+def penalised(X, y):
+    return hx.ridge(X, y, 1.0).coef, hx.ridge_cv(X, y, np.array([0.1, 1, 10])).coef
 
 
 def gradient(X, y):
@@ -100,6 +104,7 @@ SPREAD = [
     (groups, "H100", "float64", "Fortran"),
     (resampling, "H100", "float32", "C"),
     (planning, "T4", "float64", "C"),
+    (penalised, "H100", "float32", "Fortran"),
     (gradient, "A100", "float64", "time-major"),
 ]
 
@@ -168,5 +173,5 @@ def test_a_study():
 def test_no_function_is_left_out():
     public = {name for name in hx.__all__ if inspect.isfunction(getattr(hx, name))}
     called = set(re.findall(r"hx\.(\w+)", Path(__file__).read_text()))
-    # These read frames or run studies, and compute through the others or as in `test_a_study`.
-    assert public - called == {"lm", "ols_xarray", "merge_studies", "simulate"}
+    # These work on the host, and compile only through the others or as in `test_a_study`.
+    assert public - called == {"lm", "ols_xarray", "merge_studies", "performance", "simulate"}

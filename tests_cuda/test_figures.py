@@ -14,12 +14,12 @@ def test_the_counts_of_a_program_that_is_known():
         def step(i, total):
             return total + lax.dynamic_slice_in_dim(x, i * 500, 500).sum(0)
 
-        return lax.cond(x[0, 0] > 0, jnp.sin, jnp.cos, lax.fori_loop(0, 4, step, x[0] * 0))
+        return lax.while_loop(lambda v: v[0] < 9, jnp.exp, lax.fori_loop(0, 4, step, x[0] * 0))
 
     found = figures(compile_for("T4", halves, ((1000, 4096), "float32")))
     assert found.passes == pytest.approx(2, abs=0.05)
-    assert found.round_trips == 1
-    assert 5 <= found.launches <= 20
+    assert found.round_trips == 2
+    assert 8 <= found.launches <= 25
 
 
 @pytest.mark.parametrize(
