@@ -201,3 +201,13 @@ def test_absorbed_effects_are_compared_as_their_dummies_are():
         close(hx.compare(absorbed[i], absorbed[j]), hx.compare(written[i], written[j]), 1e-7)
     for other in (hx.ols(X, 2 * y, weights=weights), hx.ols(X, y)):
         assert np.isnan(hx.compare(other, absorbed[1]).pvalue)
+
+
+def test_an_f_test_that_rounding_decides_is_nan():
+    X, y = realistic(6, (), 30, 3)
+    scales = np.array([[1, 1, 1e8], [1, 1, 1e20], [1, 1, 1e30]])[:, None]
+    fit, expected = hx.ols(X * scales, y), hx.ols(X, y).fvalue
+    close(fit.f_test([[0, 1, 1], [0, 1, -1]]).fvalue, np.array([expected, np.nan, np.nan]), 1e-4)
+    close(fit.f_test(np.eye(3)[1:]).fvalue, np.full(3, expected))
+    with pytest.raises(ValueError, match="at least one row"):
+        fit.f_test(np.zeros((0, 3)))

@@ -12,7 +12,7 @@ from hatrix._execution import Array, Operand, Result, ops, xp
 from hatrix._inference.estimate import Estimate
 from hatrix._inference.linear import estimable
 from hatrix._inference.numerics import from_log, only, positive
-from hatrix._kernel import Solution, finite, orthonormalize, over_triangle, rank_tolerance
+from hatrix._kernel import Solution, finite, length, orthonormalize, over_triangle, rank_tolerance
 from hatrix._layouts import Problem, solve
 
 
@@ -49,13 +49,17 @@ def dimension(basis: Array) -> Array:
 
 def redundancy(L: Operand) -> Operand:
     """The solution for the design Lᵀ, by which the kernel decides which rows of L are redundant."""
+    if L.value.shape[-2] == 0:
+        raise ValueError(f"L must have at least one row, but has shape {L.value.shape}.")
     return solve(Problem(L.map(lambda rows: rows.swapaxes(-1, -2))))
 
 
 def linear_hypothesis(estimate: Estimate, L: Array, value: Array, rows: Solution) -> Hypothesis:
     """Lβ = value, given the `redundancy` of its rows."""
     loadings = xp.where(rows.aliased[..., None], 0, estimate.loadings(L))
-    basis = orthonormalize(loadings)[0]
+    basis, left = orthonormalize(loadings)
+    # Rows that mix columns of very different units may differ by no more than their rounding.
+    lost = left < 16 * np.finfo(float).eps * length(ops.stop_gradient(loadings))
     # loadings = lower·basis, so the effects along the basis solve a triangular system.
     lower = ops.einsum("bki,bli->bkl", loadings, basis)
     lower = lower + xp.eye(L.shape[1]) * xp.all(basis == 0, -1)[..., None]
@@ -65,7 +69,7 @@ def linear_hypothesis(estimate: Estimate, L: Array, value: Array, rows: Solution
     # A redundant row must ask for the value that the others imply.
     implied = rows.null_vectors * value[..., None]
     consistent = xp.abs(implied.sum(1)) <= rank_tolerance() ** 0.5 * xp.abs(implied).sum(1)
-    testable = estimable(estimate, L).all(-1) & consistent.all(-1) & ~rows.failed
+    testable = estimable(estimate, L).all(-1) & consistent.all(-1) & ~rows.failed & ~lost.any(-1)
     return Hypothesis(basis[:, None], along, testable[:, None])
 
 
