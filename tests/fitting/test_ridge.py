@@ -149,3 +149,9 @@ def test_cross_validation_with_large_means():
     near, far = (hx.ridge_cv(2 * hx.add_intercept(X + a), y + a, grid) for a in (0, 1e7))
     close(far.errors, near.errors, 1e-6)
     close(far.coef, hx.ridge(2 * hx.add_intercept(X + 1e7), y + 1e7, far.penalty).coef, 1e-6)
+
+
+@pytest.mark.parametrize("n, p", SHAPES)
+def test_no_responses(n, p):
+    X = realistic(9, (), n, p)[0]
+    assert hx.ridge(X, np.zeros((0, n)), 1).predict(X).shape == (0, n)

@@ -73,7 +73,7 @@ def wide_fits(
     """For k responses `(b, k, n)` of each design."""
     dual, Y = make_dual(X, weights, penalty, free), Y if offset is None else Y - offset
     coef, e = dual.fit(finite(Y))
-    found = _shrunk(Block(X, Y[:, 0], weights), Y, coef, xp.sum(e * e, -1), dual.df, dual.status)
+    found = _shrunk(Block(X, X[..., 0], weights), Y, coef, xp.sum(e * e, -1), dual.df, dual.status)
     return found._replace(design=Unpenalized(*(a[:, None] for a in dual.unpenalized)))
 
 
