@@ -70,7 +70,8 @@ def estimates(fit: MixedFit, listed: list[Component]) -> np.ndarray:
             own = np.asarray(fit._keys[0]) == place[0]
             return np.where(own.any(-1), np.where(own, values, 0).sum(-1), np.nan)
         if component.key != "random_cov":
-            return np.asarray(values)[..., *place]
+            index: Any = (..., *place)
+            return np.asarray(values)[index]
         t, i, j = place
         cov = np.asarray(values[t])
         if component.parameter != "correlation":

@@ -65,7 +65,7 @@ class Errors(NamedTuple):
         """`gls`, for arguments that hold these `rows ([groups], m)`, or all of them."""
         structures = [p.structure if rows is None else _at(p.structure, rows) for p in self.parts]
         covariance = structures if len(structures) > 1 else structures[0]
-        fit = gls(covariance=covariance, method=self.method, **arguments)
+        fit: MixedFit = gls(covariance=covariance, method=self.method, **arguments)
         labelled = zip(self.parts, fit._names, strict=False)
         names = tuple(tuple(part.levels[i] for i in codes or ()) for part, codes in labelled)
         return dataclasses.replace(fit, _names=names)
@@ -163,7 +163,8 @@ class Reading:
         return parts
 
     def _read_structure(self, given: Structure) -> Part:
-        table, names, found = self.table, [], {}
+        table, found = self.table, {}
+        names: list[str] = []
         if isinstance(given, CustomErrors) and self.groups:
             raise ValueError("CustomErrors gives one covariance for all rows, so it excludes by=.")
         if isinstance(given, Kinship):

@@ -56,9 +56,9 @@ def _identity(sample: Sample) -> Columns:
 
 def _by_sums_of_squares(a: Fit, b: Fit) -> Columns:
     """Fits that absorb different effects cannot tell that they are of the same response."""
-    df, df_resid = abs(a.rank - b.rank), np.minimum(a.df_resid, b.df_resid)
+    df, df_resid = np.abs(a.rank - b.rank), np.minimum(a.df_resid, b.df_resid)
     with np.errstate(all="ignore"):
-        gain = np.maximum(np.where(a.rank > b.rank, b.rss / a.rss, a.rss / b.rss) - 1, 0)
+        gain: Any = np.maximum(np.where(a.rank > b.rank, b.rss / a.rss, a.rss / b.rss) - 1, 0)
         gain = np.where((df > 0) & (df_resid > 0) & np.isfinite(gain), gain, np.nan)
         F, lr = gain * df_resid / df, a.nobs * np.log1p(gain)
     values = {"df": df, "fvalue": F, "pvalue": np.exp(elementwise(f_log_pvalue, F, df, df_resid))}

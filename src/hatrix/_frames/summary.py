@@ -199,7 +199,9 @@ def _overview(fitted: Fitted) -> Summary:
         rows.append(
             [name, *_spread(values["estimate"][..., j][known]), *(f"{c:,}" for c in counts)]
         )
-    measures = [(label, values) for label, _, values in _components(fitted)]
+    measures: list[tuple[str, Array]] = [
+        (label, values) for label, _, values in _components(fitted)
+    ]
     for label, column in measures or [("σ", fit.sigma2**0.5), ("R²", fit.r2)]:
         rows.append([label, *_spread(column), "", ""])
     flagged = np.flatnonzero(fit.status)
