@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, get_args
+from typing import Any, NamedTuple, cast, get_args
 
 import numpy as np
 
@@ -65,7 +65,7 @@ class Errors(NamedTuple):
         """`gls`, for arguments that hold these `rows ([groups], m)`, or all of them."""
         structures = [p.structure if rows is None else _at(p.structure, rows) for p in self.parts]
         covariance = structures if len(structures) > 1 else structures[0]
-        fit: MixedFit = gls(covariance=covariance, method=self.method, **arguments)
+        fit = cast(MixedFit, gls(covariance=covariance, method=self.method, **arguments))
         labelled = zip(self.parts, fit._names, strict=False)
         names = tuple(tuple(part.levels[i] for i in codes or ()) for part, codes in labelled)
         return dataclasses.replace(fit, _names=names)
