@@ -13,7 +13,7 @@ from hatrix._layouts.factors import (
     read_factor,
 )
 from hatrix._layouts.groups import Grouping, read_groups, solve_groups
-from hatrix._layouts.labels import encode
+from hatrix._layouts.labels import encode, missing_labels
 from hatrix._layouts.problem import (
     NanPolicy,
     Problem,
@@ -46,6 +46,7 @@ __all__ = [
     "encode",
     "expanded",
     "is_several",
+    "missing_labels",
     "per_row",
     "read_absorbed",
     "read_design",

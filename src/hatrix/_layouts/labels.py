@@ -57,3 +57,12 @@ def _missing(name: str, where: np.ndarray) -> ValueError:
         f"{name} has a missing label, first at position {np.flatnonzero(where)[0]}. "
         "Drop those rows, or give them a label."
     )
+
+
+def missing_labels(labels: ArrayLike) -> np.ndarray:
+    """Where `encode` would find no label."""
+    masked = np.ma.getmaskarray(labels) if isinstance(labels, np.ma.MaskedArray) else False
+    array = np.asarray(labels, object if isinstance(labels, list | tuple) else None)
+    if array.dtype.kind == "O":
+        return np.vectorize(_is_missing, [bool])(array) | masked
+    return np.asarray(array != array) | masked
