@@ -62,6 +62,50 @@ def test_units_and_large_means_change_no_test():
     assert_allclose(moved.pvalue[1:], fit.pvalue[1:], rtol=1e-5)
 
 
+@pytest.mark.parametrize("time", [np.arange(40), np.cumsum(3 + g % 3)])
+def test_the_unit_of_time_changes_no_test(time):
+    values = y + 2 * (-1.0) ** time
+    fit = hx.gls(X, values, hx.AR1(time))
+    assert fit.error_parameters["rho"] < -0.3
+    for other in (2 * time, 2000 + time / 12, 1_700_000_000 + 86_400 * time):
+        assert_allclose(hx.gls(X, values, hx.AR1(other)).pvalue, fit.pvalue, rtol=1e-6)
+
+
+def test_a_correlation_very_near_one_is_found():
+    fit = hx.gls(X, y + 1e4 * x[g], hx.AR1(groups=g))
+    within = np.diff(g) == 0
+    differences = hx.ols(np.diff(x)[within, None], np.diff(y)[within])
+    assert fit.status == 0
+    assert_allclose(fit.pvalue[1], differences.pvalue[0], rtol=1e-3)
+
+
+def test_a_slope_for_a_treatment_of_whole_groups_is_not_identified():
+    for values in Y[:20] + 3 * x[g]:
+        assert hx.gls(X, values, RE(g, g % 2)).status == Status.NOT_IDENTIFIED
+
+
+def test_ml_does_not_hide_a_factor_that_is_both_fixed_and_random():
+    assert hx.gls(X, y, RE(g % 2), "ml").status == Status.NOT_IDENTIFIED
+    flat = y - hx.ols(np.eye(10)[g], y).coef[g]
+    assert hx.gls(X, flat, RE(g), "ml").status == Status.BOUNDARY
+
+
+def test_a_missing_label_is_a_missing_value():
+    used = np.arange(40) != 0
+    labels = [f"é{label}" if keep else None for label, keep in zip(g, used, strict=True)]
+    for kind in (RE, lambda groups: hx.AR1(groups=groups)):
+        expected = hx.gls(X, y, kind(g), weights=used).pvalue
+        assert_allclose(hx.gls(X, y, kind(labels), weights=used).pvalue, expected, rtol=1e-6)
+        omitted = hx.gls(X, y, kind(np.where(used, g, np.nan)), nan_policy="omit")
+        assert_allclose(omitted.pvalue, expected, rtol=1e-6)
+    assert hx.gls(X, y, RE(labels), weights=np.ones(40)).status == Status.NON_FINITE
+
+
+def test_labels_of_another_type_are_not_taken_for_new_groups():
+    with pytest.raises(TypeError, match="No label can match"):
+        hx.gls(X, y, RE(g)).predict(X, random_effects=RE(g.astype(str)))
+
+
 def test_huge_random_effects_leave_the_fit_within_groups():
     fit = hx.gls(X, y + 1e5 * x[g], RE(g))
     within = hx.ols(np.c_[x, np.eye(10)[g]], y)

@@ -28,17 +28,20 @@ from hatrix._errors.structure import (
     read_labels,
     read_numbers,
 )
-from hatrix._execution import Array, ArrayLike, namespace, ops, xp
+from hatrix._execution import Array, ArrayLike, namespace, ops, precision, xp
 from hatrix._kernel import finite
-from hatrix._layouts import Problem
+from hatrix._layouts import Problem, encode
+
+FINEST = 15  # the most steps of a grid of times in the smallest gap
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class AR1(Structure):
     """Errors whose correlation is ρ to the power of their distance in time.
 
-    `error_parameters` has `"rho"`, and `"sigma2"`, the variance of one error. ρ may be negative if
-    all gaps are whole numbers and the smallest is odd. Otherwise it is at least 0.
+    `error_parameters` has `"rho"`, and `"sigma2"`, the variance of one error. |ρ| is per unit of
+    `time`, and no test depends on that unit. ρ may be negative if the times lie on a grid, and the
+    smallest gap is an odd number of its steps, up to 15. The sign then alternates with each step.
 
     Args:
         time: `(..., n)` numbers in any order, distinct within a group. By default, each row's
@@ -50,6 +53,10 @@ class AR1(Structure):
     groups: ArrayLike | str | None = None
 
     _roles: ClassVar[dict[str, Role]] = {"time": "numbers", "groups": "labels"}
+
+    def with_stand_ins(self, labels: np.ndarray, missing: np.ndarray) -> "AR1":
+        """Such rows form a series of their own, so that they leave no gap in another."""
+        return dataclasses.replace(self, groups=np.where(missing, -1, encode(labels, "groups")[1]))
 
     def resolve(self, problem: Problem) -> Resolved:
         n = problem.shape[0]
@@ -115,17 +122,30 @@ class _Series(Errors):
 
         unit = xp.where(gaps > 0, gaps, xp.inf).min(-1)
         unit = xp.where(xp.isfinite(unit), unit, 1)
-        signed = xp.all(gaps % 1 == 0, -1) & (unit % 2 == 1)
+        steps = gaps / unit[:, None]
+        signed, odd = _grid(steps, xp.where(used, xp.abs(finite(self.time)), 0).max(-1) / unit)
+        steps = xp.where(xp.abs(steps - xp.round(steps)) < 1e-9, xp.round(steps), steps)
         e, lagged = columns.residual[..., 0], before.residual[..., 0]
         # Fitting the design takes about this much off the residuals' correlation.
         rank, n = xp.sum(columns.basis**2, (1, 2)), used.sum(-1)
         taken = xp.sum(columns.basis * before.basis, (1, 2))
         guess = (xp.sum(e * lagged, -1) * n + taken) / xp.maximum(n - rank, 1)
-        steps = gaps / unit[:, None]
         rows = _Autoregression(
-            sums, differences, ends, steps, gaps % 2 == 1, 1.0 * counts, unit, signed, guess
+            sums, differences, ends, steps, odd, 1.0 * counts, unit, signed, guess
         )
         return rows, valid
+
+
+def _grid(steps: Array, reach: Array) -> tuple[Array, Array]:
+    """Whether gaps of `steps (b, k)` times the smallest lie on a grid, and which are odd on it.
+
+    Times as large as `reach (b,)` times the smallest gap have lost digits, in whatever unit.
+    """
+    parts = xp.arange(1.0, FINEST + 1, 2)
+    ticks, eps = steps[..., None] * parts, np.finfo(precision()).eps
+    slack = xp.minimum((1e-6 + 2 * eps * reach)[:, None, None] * ticks, 0.02)
+    whole = xp.all(xp.abs(ticks - xp.round(ticks)) <= slack, 1)
+    return whole.any(-1), xp.round(steps * parts[whole.argmax(-1)][:, None]) % 2 == 1
 
 
 class _Autoregression(Summary):
@@ -169,7 +189,8 @@ class _Autoregression(Summary):
         limit = xp.log(2e4 * (1 + xp.sum(self.counts * self.steps, -1)))[:, None] / 2
         guess = xp.clip(self.guess, xp.where(self.signed, -0.95, 0.05), 0.95)
         start = self._theta(guess[:, None])
-        return Search(start, limit - 3, limit, roots=(0,), squared=~self.signed[:, None])
+        squared = ~self.signed[:, None]
+        return Search(start, limit - 3, limit, roots=(0,), squared=squared, beyond=7.0)
 
     def probes(self, theta: Array) -> Array | None:
         if self.sums.rows is None and self.steps.shape[1] <= 2:

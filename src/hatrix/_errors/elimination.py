@@ -219,11 +219,18 @@ class _Eliminated(Summary):
         return Search(start, 5.0, 17.0, roots=tuple(term * len(term) + column))
 
     def probes(self, theta: Array) -> Array:
-        """Each variance at a range of values in turn: 0 is often a second maximum."""
+        """Each variance at several values: 0 is often a second maximum, as is a correlation ±1."""
         term, row, column = self._places()
         own = np.unique(term * len(term) + column)[:, None] == term * len(term) + column
         values = np.array([0, 0.5, 1.2, 2.2, 3.5])[:, None, None] * (row == column)
-        return xp.where(own, values, theta[:, None, None]).reshape(len(theta), -1, len(term))
+        found = [xp.where(own, values, theta[:, None, None]).reshape(len(theta), -1, len(term))]
+        pairs = np.array([[0.25, 0.9], [0.25, -0.9], [0.9, 0.9], [0.9, -0.9]])
+        for t, i in zip(
+            term[(row > 0) & (column == 0)], row[(row > 0) & (column == 0)], strict=True
+        ):
+            line = pairs @ np.array([row == 0, (row == i) & (column == 0)])
+            found.append(xp.where(term == t, line, theta[:, None]))
+        return xp.concatenate(found, 1)
 
     def theta(self, values: tuple[Array, ...], sigma2: Array) -> Array:
         parts = []

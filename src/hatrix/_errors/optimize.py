@@ -20,6 +20,7 @@ STEPS = 300
 ROUNDS = 4  # how often the search may start again from a higher point
 LONGEST = 2.0  # the most that one step changes a parameter
 CLOSE = 1e-7  # one more step squares a Newton decrement below this
+STEEP = 1e-2  # a slope that a maximum at a limit does not have
 ZERO = 1e-3  # the square of this is a millionth of the variance of a group's mean
 
 
@@ -39,6 +40,8 @@ class _State(NamedTuple):
     deviance: Array
     step: Array
     decrement: Array
+    saddle: Array
+    """Whether that step leads off a saddle."""
     done: Array
     local: Local
     taken: Array
@@ -60,7 +63,8 @@ def _at_limit(theta: Array, local: Local, search: Search) -> Array:
     curvature = xp.diagonal(local.hessian, axis1=1, axis2=2)
     flat = (xp.abs(local.gradient) < 1e-6) & (xp.abs(curvature) < 1e-4)
     outward = (local.gradient * xp.sign(theta) < 1e-8) & (xp.abs(theta) > search.far)
-    return outward & (flat | (xp.abs(theta) >= search.limit))
+    enough = (xp.abs(theta) == search.limit) & (xp.abs(local.gradient) < STEEP)
+    return outward & (flat | enough | (xp.abs(theta) >= search.limit + search.beyond))
 
 
 def _newton(theta: Array, local: Local, search: Search, floor: Array) -> tuple[Array, ...]:
@@ -73,7 +77,9 @@ def _newton(theta: Array, local: Local, search: Search, floor: Array) -> tuple[A
     slope = row_products(directions, xp.where(held, 0, local.gradient * units))
     length = xp.abs(slope) / xp.maximum(xp.abs(curvature), floor[:, None])
     size = xp.abs(directions).max(-1)
-    saddle = curvature < -1e3 * floor[:, None] * size * size
+    # Beside a ridge that bends, the curvature along it is of the size of the slope across it.
+    bend = 10 * xp.where(held, 0, xp.abs(local.gradient) * units).max(-1)
+    saddle = curvature < -(1e3 * floor + bend)[:, None] * size * size
     moves = xp.where(slope > 0, -1, 1) * xp.where(saddle, xp.maximum(length, 0.3 / size), length)
     step = xp.sum(directions * moves[..., None], 1)
     step = units * step / xp.maximum(xp.abs(step).max(-1, keepdims=True) / LONGEST, 1)
@@ -88,14 +94,15 @@ def _climb(likelihood: Likelihood, search: Search, state: _State) -> _State:
         step, decrement, saddle = _newton(theta, local, search, floor)
         usable, close = xp.isfinite(local.deviance + decrement), CLOSE + local.noise
         better = usable & (local.deviance <= state.deviance + close)
-        settled = xp.maximum(decrement, state.decrement) < close
+        settled = (xp.maximum(decrement, state.decrement) < close) & (state.saddle | ~saddle)
         settled = better & (settled | (decrement < 1e-19) & ~saddle)
         done = state.done | settled | xp.all(theta == state.base, -1)
 
         base = xp.where(better[:, None], theta, state.base)
         step = xp.where(better[:, None], step, state.step / 2)
         step = xp.where(xp.abs(step).max(-1, keepdims=True) > 1e-12, step, 0)
-        trial = xp.clip(base + step, -search.limit, search.limit)
+        limit = search.limit + search.beyond * (xp.abs(base) >= search.limit)
+        trial = xp.clip(base + step, -limit, limit)
         trial = xp.where(_vanishing(trial, search), 0, trial)
         done = done | xp.isnan(trial).any(-1)  # even the start is not allowed
         return _State(
@@ -104,6 +111,7 @@ def _climb(likelihood: Likelihood, search: Search, state: _State) -> _State:
             xp.where(better, local.deviance, state.deviance),
             step,
             xp.where(better, decrement, state.decrement),
+            xp.where(better, saddle, state.saddle),
             done,
             local,
             state.taken + 1,
@@ -120,6 +128,19 @@ def _floor(likelihood: Likelihood) -> Array:
     return 1e-9 + 1e-13 * likelihood.count
 
 
+def _is_also_fixed(likelihood: Likelihood, theta: Array) -> Array:
+    """`(b,)`: whether some parameter adds variance only where the fixed effects take it all up.
+
+    The data say nothing about it, so REML is flat. ML is not: it puts that variance at 0.
+    """
+    rank, k = xp.sum(~likelihood.empty[:, :-1], -1), theta.shape[-1]
+    reml = Likelihood(likelihood.summary, likelihood.empty, likelihood.count - rank, True)
+    moves = xp.eye(k + 1, k)[:, None] * xp.where(theta < 0, -1, 1)
+    heights, noise = ops.scan(lambda _, at: (None, reml.factor(at)[:2]), None, theta + moves)[1]
+    flat = xp.abs(heights[:-1] - heights[-1]) < _floor(likelihood) + 100 * noise[-1]
+    return xp.any(flat.T & (theta == 0), -1)
+
+
 def _search(likelihood: Likelihood, idle: Array) -> tuple[Array, Local, Array, Array]:
     search = likelihood.summary.search()
     start = search.start + xp.zeros_like(idle, float)[:, None]
@@ -130,7 +151,9 @@ def _search(likelihood: Likelihood, idle: Array) -> tuple[Array, Local, Array, A
 
     k = start.shape[-1]
     local = Local(blank(), blank(), blank(m, m), blank(), blank(k), blank(k, k), blank(k, m, m))
-    first = _State(start, start * xp.nan, unknown, 0 * start, unknown, idle, local, xp.int32(0))
+    first = _State(
+        start, start * xp.nan, unknown, 0 * start, unknown, idle, idle, local, xp.int32(0)
+    )
 
     def height(_: None, theta: Array) -> tuple[None, Array]:
         return None, likelihood.factor(theta)[0]
@@ -157,11 +180,18 @@ def _search(likelihood: Likelihood, idle: Array) -> tuple[Array, Local, Array, A
     edge = limited | _vanishing(theta, search)
     held, units = search.fixed | edge | idle[:, None], _units(theta, search)
     converged = state.done & (state.decrement < 100 * (CLOSE + local.noise))
-    converged = converged & xp.all(~limited | (xp.abs(local.gradient) < 1e-2), -1)
+    converged = converged & xp.all(~limited | (xp.abs(local.gradient) < STEEP), -1)
 
     H = filled(local.hessian * units[:, None] * units[..., None], held)
     least = 100 * _floor(likelihood)[:, None] + 1e-7 * xp.diagonal(H, axis1=1, axis2=2)
-    identified = xp.all(inverse_factor(H)[1] > least + 100 * local.noise[:, None], -1)
+    W, pivots = inverse_factor(H)
+    identified = xp.all(pivots > least + 100 * local.noise[:, None], -1)
+    # A curvature of the size of the slope that is left is that of a ridge that bends.
+    slope = xp.where(held, 0, xp.abs(local.gradient) * units).max(-1)
+    ridge = 30 * slope * xp.where(held[..., None], 0, W * W).sum((1, 2)) > 1
+    identified = identified & ~(ridge & (slope < 1e-5))
+    if not likelihood.restricted and search.roots is not None:
+        identified = identified & ~_is_also_fixed(likelihood, theta)
     status = flag(edge.any(-1), Status.BOUNDARY)
     status = xp.where(identified, status, np.int32(Status.NOT_IDENTIFIED))
     status = xp.where(local.noise < 1e-5 * likelihood.count, status, np.int32(Status.ACCURACY_LOST))

@@ -9,7 +9,7 @@ import numpy as np
 from hatrix._errors.random import RandomEffects, resolve_terms
 from hatrix._errors.structure import Resolved, Structure, read_numbers
 from hatrix._execution import Array, data, is_traced, prepare, same_rows, xp
-from hatrix._layouts import NanPolicy, Problem
+from hatrix._layouts import NanPolicy, Problem, missing_labels
 
 Structures: TypeAlias = Structure | Sequence[RandomEffects]
 
@@ -38,8 +38,34 @@ def read_structure(
                 values = read_numbers(values, problem.shape[0], name, role)
                 values = values if role == "matrix" else values[..., None]
                 problem = _with_gaps(problem, values, name, nan_policy)
+    if problem.omit or problem.weights.value is not None:
+        parts, problem = _without_missing_labels(parts, problem, nan_policy)
     problem = without_idle_omit(problem)
     return parts[0].resolve(problem) if len(parts) == 1 else resolve_terms(parts, problem), problem  # type: ignore[arg-type]
+
+
+def _without_missing_labels(
+    parts: list, problem: Problem, nan_policy: NanPolicy
+) -> tuple[list, Problem]:
+    """A row without a label is a row with a NaN. It borrows all the labels of one complete row.
+
+    So it adds no level, and factors that nest still do.
+    """
+    given = [getattr(part, "groups", None) for part in parts]
+    if any(groups is None or is_traced(groups) for groups in given):
+        return parts, problem
+    masks = [missing_labels(groups) for groups in given]
+    if not any(map(np.any, masks)) or any(a.shape[-1:] != problem.shape[:1] for a in masks):
+        return parts, problem
+    missing = np.any(np.broadcast_arrays(*masks), 0)
+    filled = []
+    for part, groups in zip(parts, given, strict=True):
+        labels = np.broadcast_to(np.asarray(groups, object), missing.shape)
+        own = np.take_along_axis(labels, missing.argmin(-1, keepdims=True), -1)
+        spare = np.where(missing.all(-1, keepdims=True), labels.flat[[missing.argmin()]], own)
+        filled.append(part.with_stand_ins(np.where(missing, spare, labels), missing))
+    gaps = np.where(missing, np.nan, 0)[..., None]
+    return filled, _with_gaps(problem, gaps, "groups", nan_policy)
 
 
 def without_idle_omit(problem: Problem) -> Problem:

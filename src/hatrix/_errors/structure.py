@@ -47,6 +47,8 @@ class Search(NamedTuple):
     """The models for which that is so."""
     relative: bool = False
     """Whether steps are measured against the size of θ."""
+    beyond: float = 0.0
+    """How far past the `limit` a likelihood is followed that still rises steeply there."""
 
 
 class Report(NamedTuple):
@@ -135,6 +137,10 @@ class Structure:
         given = {field: getattr(self, field) for field in self._roles}
         found = {k: read(v, self._roles[k]) for k, v in given.items() if v is not None}
         return dataclasses.replace(self, **found)
+
+    def with_stand_ins(self, labels: np.ndarray, missing: np.ndarray) -> "Structure":
+        """With `labels` as its groups, where the `missing` rows have borrowed another row's."""
+        return dataclasses.replace(self, groups=labels)  # type: ignore[call-arg]
 
     def resolve(self, problem: Problem) -> Resolved:
         raise NotImplementedError

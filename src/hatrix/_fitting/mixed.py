@@ -113,6 +113,11 @@ class MixedFit(Fit):
             keys = jax.numpy.where(matches.any(-1), matches.argmax(-1), -1)
         elif names is not None:
             (labels, codes), place = encode(keys, "groups"), {a: i for i, a in enumerate(names)}
+            if len({isinstance(label, str) for label in (*labels[:1], *names[:1])}) > 1:
+                which = "are" if isinstance(names[0], str) else "are not"
+                raise TypeError(
+                    f"No label can match: unlike these, the fitted groups {which} text."
+                )
             keys = np.array([place.get(label, -1) for label in labels], np.int32)[codes]
         wanted = namespace(keys).asarray(keys)
         if wanted.shape[-1:] != (m,):
