@@ -20,6 +20,11 @@ Y = rng.normal(size=(4000, 10))[:, g] + rng.normal(size=(4000, 40))
 y = Y[0] + g % 3
 
 
+def hastily(function):
+    """These programs run once, so optimising them would be most of their cost."""
+    return jax.jit(function, compiler_options={"xla_backend_optimization_level": 0})
+
+
 def test_two_groups_give_welch():
     arm = np.arange(40) < 7
     values = np.where(arm, 3, 1) * y
@@ -176,7 +181,7 @@ def test_gradients_pass_through_the_maximum():
         return fit.tvalue.sum() + fit.df.sum() + variance + fit.loglik
 
     expected = (summary(1e-5) - summary(-1e-5)) / 2e-5
-    assert_allclose(jax.jit(jax.grad(summary))(0.0), expected, rtol=1e-6)
+    assert_allclose(hastily(jax.grad(summary))(0.0), expected, rtol=1e-6)
 
 
 def test_traced_groups_in_float32_under_vmap():
@@ -184,7 +189,7 @@ def test_traced_groups_in_float32_under_vmap():
         return hx.gls(X, values, RE(groups)).pvalue
 
     with jax.enable_x64(False):
-        found = jax.jit(jax.vmap(pvalue, (0, None)))(Y[:3].astype(np.float32), 7 * g)
+        found = hastily(jax.vmap(pvalue, (0, None)))(Y[:3].astype(np.float32), 7 * g)
     assert_allclose(found, [pvalue(values, g) for values in Y[:3]], rtol=1e-4)
 
 

@@ -15,6 +15,7 @@ g, h, x = rng.choice(9, N, p=np.arange(1, 10) / 45), rng.integers(0, 4, N), rng.
 time, weights = rng.permutation(70)[:N], rng.uniform(0.5, 2, N)
 markers = rng.normal(size=(N, 15))
 K, lag = markers @ markers.T / 15, np.abs(time[:, None] - time)
+uneven = time / 2.5 + np.sin(time) / 10  # on no grid
 scaled = np.outer(weights, weights) ** -0.5
 
 
@@ -48,7 +49,11 @@ STRUCTURES = {
         lambda t: own + sum(map(effects, (h, g // 3, 2 * g + (x > 2), g), t)),
     ),
     "ar1": (hx.AR1(time, h % 2), 1, lambda t: scaled * same(h % 2) * np.tanh(t) ** lag),
-    "continuous": (hx.AR1(time / 2.5), 1, lambda t: scaled * (np.tanh(t) ** 2) ** (lag / 2.5)),
+    "continuous": (
+        hx.AR1(uneven),
+        1,
+        lambda t: scaled * (np.tanh(t) ** 2) ** np.abs(uneven[:, None] - uneven),
+    ),
     "groups": (hx.UnequalVariances(h), 3, lambda t: own * np.exp(np.r_[0, t][h])),
     "log linear": (hx.UnequalVariances(log_linear=slope), 1, lambda t: own * np.exp(t * (x - 2))),
     "kinship": (hx.Kinship(K), 1, lambda t: own + t * t * K),
