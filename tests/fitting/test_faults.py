@@ -211,3 +211,15 @@ def test_an_f_test_that_rounding_decides_is_nan():
     close(fit.f_test(np.eye(3)[1:]).fvalue, np.full(3, expected))
     with pytest.raises(ValueError, match="at least one row"):
         fit.f_test(np.zeros((0, 3)))
+
+
+def test_a_saturated_design_is_not_factored_again_for_each_response(monkeypatch):
+    rng = np.random.default_rng(5)
+    X, Y = hx.add_intercept(rng.normal(size=(12, 11))), rng.normal(size=(200, 12))
+    Y[0], redone, redo = 0.1, [], dense.redo
+    monkeypatch.setattr(dense, "redo", lambda *a, **k: redone.append(~a[2]) or redo(*a, **k))
+    fit = hx.ols(X, Y)
+    assert redone[-1].sum() <= 2
+    assert fit.status[0] == hx.Status.SATURATED | hx.Status.CONSTANT_RESPONSE
+    assert (fit.status[1:] == hx.Status.SATURATED).all()
+    close(fit.coef, np.linalg.solve(X, Y.T).T, atol=1e-12)

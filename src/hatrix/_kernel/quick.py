@@ -12,7 +12,6 @@ from hatrix._kernel.response import Projected, solve_response
 from hatrix._kernel.rows import Block, Rows
 from hatrix._kernel.solution import Solution
 
-
 SHORT = 256  # rows, for which the careful solver takes about as long as a call does
 
 

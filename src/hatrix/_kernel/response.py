@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
+import numpy as np
 
 from hatrix._execution import Array, ops, xp
 from hatrix._kernel.columns import every, times, total
@@ -61,6 +62,10 @@ def solve_response(
     unit_stderr = xp.sqrt(ops.contract(live, live, xp.where(design.aliased, 0.0, 1.0)[None]))
     length = xp.sqrt(response.spread + totals.weight * response.mean**2)
 
+    # With no residual df, RSS is 0. Whether the response is constant is for the careful solver.
+    saturated = totals.nobs <= total((~design.aliased).astype(np.int32))
+    saturated = saturated & (response.tss > (MARGIN * rank_tolerance() * length) ** 2)
+
     def terms_of(coef: Array) -> Array:
         return total(xp.abs(coef) * design.lengths)
 
@@ -69,7 +74,7 @@ def solve_response(
         step = times(design.vectors, y.effects, 0) + y.mean * h
         unfitted_mean = y.mean * y.mean * design.constant_rss
         rss = y.tss - total(y.effects * y.effects) + 2 * y.mean * y.with_constant + unfitted_mean
-        coef = start + step
+        coef, rss = start + step, xp.where(saturated, 0, rss)
 
         cancelled = y.spread + unfitted_mean + total(step * step * design.spread)
         rss_error = error * cancelled + residual_error * xp.sqrt(rss)
@@ -82,8 +87,9 @@ def solve_response(
         # If X spans the constant, the constant has no residual for y to vary with.
         constant_error = error * xp.sqrt(y.spread * total(h * h * design.spread))
         plausible = ~design.centered | (xp.abs(y.with_constant) <= CHANCE * constant_error)
-        accurate = every(coef_error <= TOLERANCE * size) & (rss_error < TOLERANCE * rss)
-        return _Attempt(coef, rss, accurate & plausible & ~nearly_perfect & in_range(rss))
+        resolved = (rss_error < TOLERANCE * rss) & ~nearly_perfect & in_range(rss)
+        accurate = every(coef_error <= TOLERANCE * size) & plausible
+        return _Attempt(coef, rss, accurate & (resolved | saturated))
 
     first = best = attempt(response, 0.0, 0.0)
     if project_residual is not None:
