@@ -1,6 +1,5 @@
 """Missing values, groups, scans, windows, streams and xarray."""
 
-
 import jax
 import numpy as np
 import peers

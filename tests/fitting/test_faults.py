@@ -223,3 +223,12 @@ def test_a_saturated_design_is_not_factored_again_for_each_response(monkeypatch)
     assert fit.status[0] == hx.Status.SATURATED | hx.Status.CONSTANT_RESPONSE
     assert (fit.status[1:] == hx.Status.SATURATED).all()
     close(fit.coef, np.linalg.solve(X, Y.T).T, atol=1e-12)
+
+
+@pytest.mark.parametrize("twin", ["Alpha ", "ALPHA"])
+def test_one_label_in_two_spellings_is_refused(twin):
+    labels = ["Alpha", twin, "Alpha", "Beta", "Beta", "Beta"]
+    for call in (hx.ols_groups, lambda X, y, labels: hx.ols(X, y, clusters=labels)):
+        with pytest.raises(ValueError, match="written in two ways"):
+            call(BASE_X, BASE_Y, labels)
+    assert hx.ols_groups(BASE_X, BASE_Y, ["AA", "Aa", "aa"] * 2).shape == (3,)

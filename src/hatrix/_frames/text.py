@@ -1,7 +1,6 @@
 """Columns of text that are unlikely to be meant as the labels that they would be taken for."""
 
 import re
-import unicodedata
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,6 +8,7 @@ import numpy as np
 
 from hatrix._frames.expressions import Categories, Expression, Numbers
 from hatrix._frames.table import Series, Table, example_of_text, factorize, is_numeral
+from hatrix._layouts.spelling import require_distinct
 
 _GAPS = frozenset(
     ("NA", "N/A", "n/a", "NaN", "nan", "NULL", "null", "<NA>", "#N/A", r"\N", ".", "?")
@@ -17,7 +17,6 @@ _PLAIN = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
 # As people and spreadsheets write numbers: 1,5 and 1 000 and $3 and (4) and 5%.
 _WRITTEN = re.compile(r"[\s'=\"($€£¥+\-−–]*[.,]?\d[\d.,'’\s]*([eE][-+]?\d+)?[\s%$€£)\"]*")
 _BAND = re.compile(r"[\d.]+ ?(\+|(-|–|to) ?[\d.]+)")
-_GENOTYPE = re.compile(r"((\w+)[/|]?\2[ /;_-]?)+")
 
 
 def read_variables(
@@ -48,7 +47,7 @@ def _require_factor(name: str, factor: Categories, column: Series, declared: boo
         if k > 1000:
             raise ValueError(f"{name!r} is text that would become {k:,} levels. {remedy}")
         _require_no_gap(repr(name), levels, remedy)
-    require_distinct(repr(name), levels, remedy)
+    require_distinct(repr(name), levels.tolist(), remedy)
 
 
 def column_of_labels(table: Table, given: str) -> str:
@@ -66,49 +65,17 @@ def read_labels(table: Table, given: Any, role: str) -> tuple[np.ndarray, Any]:
         what = f"The {role} column {name!r}" if named else role
         remedy = "To take it as it stands, pass " + (f'"C({name})".' if named else "integer codes.")
         # A group called NA is there for all to see, and changes no other.
-        (require_distinct if role == "by" else require_labels)(what, levels, remedy)
+        if role == "by":
+            require_distinct(what, levels.tolist(), remedy)
+        else:
+            require_labels(what, levels, remedy)
     return codes, levels
 
 
 def require_labels(what: str, levels: Any, remedy: str) -> None:
     if levels.dtype.kind == "O":
-        require_distinct(what, levels, remedy)
+        require_distinct(what, levels.tolist(), remedy)
         _require_no_gap(what, levels, remedy)
-
-
-def require_distinct(what: str, levels: Any, remedy: str) -> None:
-    """Refuse labels that differ only in space, Unicode form, case or a final full stop."""
-    labels = levels.tolist()
-    looks = [_look(str(label)) for label in labels]
-    folded = [look.casefold() for look in looks]
-    count = len(set(folded))
-    if count == len(labels):
-        return
-    alleles = count == 1 and len(folded[0]) <= 2  # A and a, or AB, Ab, aB and ab
-    seen: dict[str, Any] = {}
-    for label, look, fold in zip(labels, looks, folded, strict=True):
-        twin = seen.setdefault(look if alleles or _is_genotype(fold) else fold, label)
-        if twin is not label:
-            raise ValueError(
-                f"{what} has the labels {twin!a} and {label!a}, which look like one label written "
-                f"in two ways. Clean it. {remedy}"
-            )
-
-
-def _is_genotype(folded: str) -> bool:
-    """Pairs of alleles: aa, aabb, or with a slash between them wt/wt."""
-    plain = re.fullmatch(r"(([a-z])\2[ /;_-]?)+", folded)
-    return bool(plain or ("/" in folded and len(folded) < 30 and _GENOTYPE.fullmatch(folded)))
-
-
-def _look(label: str) -> str:
-    if not (label.isascii() and label.isprintable()):
-        normal = unicodedata.normalize("NFKC", label)
-        label = "".join(
-            c for c in normal if c.isspace() or unicodedata.category(c) not in ("Cc", "Cf")
-        )
-    label = " ".join(label.split())
-    return label.removesuffix(".") if label[-2:-1].isalpha() else label
 
 
 def _stray_among_numbers(texts: list[str]) -> str | None:

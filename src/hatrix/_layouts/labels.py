@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from hatrix._execution import ArrayLike
+from hatrix._layouts.spelling import require_distinct
 
 
 def encode(labels: ArrayLike, name: str) -> tuple[np.ndarray, np.ndarray]:
@@ -43,6 +44,8 @@ def _encode_objects(array: np.ndarray, name: str) -> tuple[np.ndarray, np.ndarra
         distinct = sorted(seen)
     except TypeError as error:
         raise TypeError(f"{name} must be labels of one type, so that they sort: {error}.") from None
+    if distinct and isinstance(distinct[0], str):
+        require_distinct(name, distinct, "To take the labels as they stand, pass integer codes.")
     position = {label: code for code, label in enumerate(distinct)}
     codes = np.fromiter(map(position.__getitem__, items), np.intp, len(items))
     return np.fromiter(distinct, object, len(distinct)), codes.reshape(array.shape)
