@@ -65,7 +65,7 @@ class RidgeFit(Fit):
     stderr = tvalue = pvalue = log_pvalue = df = _undefined(1)
     cov = _undefined(2)
 
-    _predict = staticmethod(shrunk.predict)
+    _predict = staticmethod(shrunk.predict)  # type: ignore[assignment]
 
     @property
     def _shrunk(self) -> Any:
