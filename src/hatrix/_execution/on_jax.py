@@ -249,10 +249,10 @@ def running_max(values: Array, axis: int) -> Array:
 def running_sums(values: Array, axis: int, from_end: bool = False) -> Array:
     """Cumulative sums. On a CPU, a loop over rows took two thirds of the time of `cumsum`."""
     if not on_cpu():
-        return lax.cumsum(values, axis, from_end)
+        return lax.cumsum(jnp.asarray(values), axis, from_end)
 
     def step(total: Array, row: Array) -> tuple[Array, Array]:
         return total + row, total + row
 
     rows = jnp.moveaxis(values, axis, 0)
-    return jnp.moveaxis(lax.scan(step, jnp.zeros_like(rows[0]), rows, reverse=from_end)[1], 0, axis)
+    return jnp.moveaxis(scan(step, jnp.zeros_like(rows[0]), rows, reverse=from_end)[1], 0, axis)

@@ -193,7 +193,7 @@ def _newton_step(gradient: Array, hessian: Array) -> Array:
     curvature = jnp.diagonal(hessian)
     change = -gradient / positive(curvature)
     ratio = 2 * curvature[-1]
-    return change.at[-1].set(jnp.log(jnp.maximum(ratio, EPSILON**2)))
+    return jnp.asarray(change).at[-1].set(jnp.log(jnp.maximum(ratio, EPSILON**2)))
 
 
 def _tangent(operands: Any, tangents: Any, result: MLE, *, omit: bool, **_: Any) -> MLE:

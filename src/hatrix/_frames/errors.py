@@ -194,7 +194,7 @@ class Reading:
         if isinstance(structure, AR1) and structure.time is None:
             # Counted before any row is dropped, so that one leaves a gap.
             keys = 0 if structure.groups is None else structure.groups
-            series = np.zeros(table.size, np.int64) + keys
+            series = np.zeros(table.size, np.int64) + np.asarray(keys)
             outer = self.groups.codes if self.groups else 0 * series
             time = pd.Series(series).groupby([outer, series]).cumcount().to_numpy(float)
             structure = dataclasses.replace(structure, time=time)

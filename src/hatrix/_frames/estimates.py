@@ -112,6 +112,9 @@ def f_test(fitted: Fitted, hypotheses: str | Sequence[str]) -> Frame:
     labels, L, value = read_hypotheses(hypotheses, fitted.design.names)
     test = fitted.fit.f_test(L, value)
     values = {"df": test.df, "df_resid": fitted.fit.df_resid, "fvalue": test.fvalue}
-    values |= {"pvalue": test.pvalue, "estimable": fitted.fit.contrast(L).estimable.all(-1)}
+    values |= {
+        "pvalue": test.pvalue,
+        "estimable": np.asarray(fitted.fit.contrast(L).estimable.all(-1)),
+    }
     values["df_den"] = test.df_den
     return fitted.frame({"hypothesis": [", ".join(labels)]}, once(values))

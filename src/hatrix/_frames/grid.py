@@ -174,7 +174,7 @@ def _combinations(
     distinct, which = np.unique(points, axis=1, return_inverse=True)
     member = which.ravel() == np.arange(distinct.shape[1])[:, None]
     weights = np.where(member, axis.weights[..., None, :], 0)
-    has = (weights > 0).any(-1)
+    has = np.asarray((weights > 0).any(-1))
     weights /= np.where(has, weights.sum(-1), 1)[..., None]
     kept = has.reshape(-1, has.shape[-1]).any(0) | (not names)
     codes = dict(zip(names, distinct[1:, kept], strict=True))

@@ -32,7 +32,7 @@ def compare(one: Fitted, two: Fitted) -> Frame:
         test = _by_sums_of_squares(one.fit, two.fit)
     # Least squares tells the spans of the designs, whatever the errors are.
     plain = dataclasses.replace(a, errors=None, absorbed=absorbed, robust=Robust("classical", None))
-    rank, used = plain.fit(np.concatenate([one.X, two.X], -1)).rank, a.used.any(0)
+    rank, used = plain.fit(np.concatenate([one.X, two.X], -1)).rank, np.asarray(a.used.any(0))
     nested = (rank == two.fit.rank) & _is_within(a.errors, b.errors, used)
     nested |= (rank == one.fit.rank) & _is_within(b.errors, a.errors, used)
     values: Columns = {"df": test["df"], "df_resid": np.minimum(one.fit.df_resid, two.fit.df_resid)}

@@ -72,7 +72,7 @@ class Sample:
         rows = self.order if self.robust.lags is not None else None
         if self.absorbed:
             # A row that is dropped must not make a factor cut across the clusters.
-            kept = self.used.any(0)
+            kept = np.asarray(self.used.any(0))
             if not kept.all():
                 rows = np.flatnonzero(kept) if rows is None else rows[kept[rows]]
             absorb = [take(codes, rows) for codes in self.absorbed.values()]

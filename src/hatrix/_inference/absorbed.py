@@ -73,8 +73,8 @@ def _is_nested(factor: Factor, clusters: Factor) -> bool:
 
 def _crossing(weights: Any, *codes: Array, counts: tuple[int, ...]) -> Crossing:
     """From the codes of each factor, and then those of its cells with the clusters."""
-    w, cells = xp.ones(codes[0].shape) if weights is None else usable(weights), codes[len(counts) :]
-    gains = []
+    w: Any = xp.ones(codes[0].shape) if weights is None else usable(weights)
+    cells, gains = codes[len(counts) :], []
     for own, cell, count in zip(codes, cells, counts, strict=False):
         both = Levels(own, count), Levels(cell, w.shape[-1])
         whole, part = (positive(levels.at_rows(levels.sums(w))) for levels in both)

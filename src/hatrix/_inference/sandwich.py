@@ -89,7 +89,7 @@ class Sandwich(Covariance):
         steps = ops.einsum("btkl,btlp->btkp", whiten, basis).reshape(-1, t * k, p)
         known = self._variances(solution, steps / positive(length(steps))[..., None])[1]
         white = ops.einsum("btkl,btl->btk", whiten, along)
-        return xp.sum(white * white, -1), (known.reshape(-1, t, k) & (pivots > 0)).all(-1)
+        return xp.sum(white * white, -1), xp.all(known.reshape(-1, t, k) & (pivots > 0), -1)
 
     def joint_df(self, solution: Solution, basis: Array) -> tuple[Array, Array | float]:
         return self.degrees[:, None], 1.0
@@ -203,7 +203,7 @@ def heteroskedastic(
             left = xp.where(pinned, 1, 1 - leverage)
             squares = xp.where(pinned, 0, squares / (left if kind == "HC2" else left * left))
             if mixture is None:  # such rows are rare, so the first sum only looks for them
-                blind = pinned.any(-1)[:, None, None] * xp.eye(p)
+                blind = xp.any(pinned, -1)[:, None, None] * xp.eye(p)
             else:
                 blind = ops.einsum("bmi,bmj->bij", Q * (pinned * ones)[..., None], Q)
         constant, found = weighted_sums(mixed(Q, mixture), ones, squares)

@@ -47,7 +47,7 @@ def _shrunk(block: Block, Y: Array, coef: Array, rss: Array, df: Array, status: 
     origin = xp.where(w != 0, ops.stop_gradient(Y), -np.finfo(float).max).max(-1, keepdims=True)
     about = xp.where(w != 0, Y - origin, 0)
     about = about - xp.sum(w * about, -1, keepdims=True) / positive(w.sum(-1, keepdims=True))
-    about = xp.where(constant_columns(block).any(-1)[:, None, None], about, Y)
+    about = xp.where(xp.any(constant_columns(block), -1)[:, None, None], about, Y)
     tss = xp.sum(w * about * about, -1)
     described = status[:, None] & Status.RANK_DEFICIENT.value
     described = described | flag(tss == 0, Status.CONSTANT_RESPONSE)

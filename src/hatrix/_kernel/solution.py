@@ -3,6 +3,7 @@
 import enum
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from hatrix._execution import Array, ops, precision, xp
@@ -147,8 +148,8 @@ def finish(solution: Solution) -> Solution:
         | flag((rss == 0) & (solution.mss == 0), Status.CONSTANT_RESPONSE)
     )
     complete = solution._replace(rss=rss, status=described)
-    moved = (leaf.transpose(-1, *range(leaf.ndim - 1)) for leaf in complete[:-1])
-    return fail(Solution(*moved), solution.status)
+    moved = jax.tree.map(lambda leaf: leaf.transpose(-1, *range(leaf.ndim - 1)), complete)
+    return fail(moved, solution.status)
 
 
 def fail(solution: Solution, failures: Array) -> Solution:

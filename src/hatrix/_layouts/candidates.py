@@ -161,7 +161,7 @@ def scan_quickly(
     w, factors = covariates.weights, covariates.factors
     p, c = base.rows.shape[-1] - responses.length.shape[-1], factors.shape[2]
     gaps = find_gaps(values, mask) if omit else None
-    origin = _origin(values, mask, covariates.centered.all(-1))
+    origin = _origin(values, mask, xp.all(covariates.centered, -1))
     cross, squares, spoilt = _sums(values, mask, origin, base, omit)
     constant = ((squares[..., 0, 0] == 0) & (cross[:, :, 0] == 0).all(-1))[..., None]
     Qg, ge, ee = cross[..., :p], cross[..., p:], 1.0 * (responses.length > 0)
@@ -246,7 +246,9 @@ def _sums(values: Array, mask: Any, origin: Array, base: Base, omit: bool) -> An
             g = values - origin if whole else xp.where(known, values - origin, 0)
             bad = ~known & ~find_gaps(values, mask) if omit else ~known
         if base.pairs is None:
-            squares = (xp.sum(g * g, -1) if ops.FUSES else xp.vecdot(g, g))[:, None, None, None]
+            squares: Array = (xp.sum(g * g, -1) if ops.FUSES else xp.vecdot(g, g))[
+                :, None, None, None
+            ]
         else:
             squares = ops.einsum("bn,bgcdn->bgcd", g * g, base.pairs)
         spoilt = None if bad is None else (bad[:, None] & used).any(-1)

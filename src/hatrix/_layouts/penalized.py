@@ -159,7 +159,7 @@ class Unpenalized(NamedTuple):
         along = ops.einsum("bkp,bqp->bkq", L, T)
         slack = length(ops.einsum("bkp,bqp->bkq", xp.abs(L), xp.abs(T)))[..., None] * size
         off = xp.abs(L - ops.einsum("bkq,bqp->bkp", along, C))
-        return (~aliased | (off <= tolerance * slack)).all(-1)
+        return xp.all(~aliased | (off <= tolerance * slack), -1)
 
 
 class Dual(NamedTuple):
@@ -194,8 +194,8 @@ def make_dual(X: Array, weights: Any, penalty: Array, free: int) -> Dual:
     """For at most `free` independent columns without a penalty."""
     (_, n, p), block = X.shape, Block(X, xp.zeros((1, X.shape[1])), weights)
     penalty, w = column_penalties(X, weights, penalty), block.row_weights
-    spoilt, invalid = (rows.any(-1) for rows in row_failures(block))
-    invalid = invalid | ~((penalty >= 0) & (penalty < xp.inf)).all(-1)
+    spoilt, invalid = (xp.any(rows, -1) for rows in row_failures(block))
+    invalid = invalid | ~xp.all((penalty >= 0) & (penalty < xp.inf), -1)
     status = (
         flag(spoilt, Status.NON_FINITE)
         | flag(invalid, Status.INVALID_WEIGHTS)

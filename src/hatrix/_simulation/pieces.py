@@ -218,7 +218,7 @@ def _compile_piece(piece: _Piece, mapped: tuple[bool, ...], width: int, device: 
 
 def compile_tile(tile: Callable, types: Sequence[Any], size: int, device: Any) -> Callable:
     # XLA stops at 256 bits by default. With AVX-512, full width took a quarter off a study.
-    options = tile_options(size) | {"xla_cpu_prefer_vector_width": 512}
+    options: dict[str, Any] = tile_options(size) | {"xla_cpu_prefer_vector_width": 512}
     where = jax.sharding.make_single_device_sharding(device)
     lowered = jax.jit(tile, in_shardings=where, out_shardings=where).lower(*types)
     make_room_for_a_program()

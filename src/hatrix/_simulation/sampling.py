@@ -122,7 +122,7 @@ def _fixed(design: Solution, block: Block, coef: Array, sigma2: Array, _: None) 
 def _random(design: Solution, block: Block, coef: Array, sigma2: Array, n: Array) -> _Law:
     """That of one row. Its mean is the baseline, and the effects of the predictors are Uβ."""
     p, means = coef.shape[-1], row_products(finite(block.X), finite(coef))
-    first, lost = xp.eye(1, p), flag(design.aliased.any(-1), Status.ACCURACY_LOST)
+    first, lost = xp.eye(1, p), flag(xp.any(design.aliased, -1), Status.ACCURACY_LOST)
     fields = {name: getattr(design, name) for name in DESIGN_FIELDS}
     fields = fields | {"nobs": n, "centered": ~design.failed}
     signal = means * (1 - first), means[:, 0], first
