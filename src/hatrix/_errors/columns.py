@@ -1,6 +1,6 @@
 """The m = p + 1 columns that V is applied to, and their cross-products."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -43,7 +43,7 @@ class Columns(NamedTuple):
         return bordered(top, column_products(Q, pulled), xp.sum(pulled * e, -1))
 
 
-def join(parts: tuple[Array, ...] | list[Array], axis: int) -> Array:
+def join(parts: Sequence[Array], axis: int) -> Array:
     """Concatenate arrays of which some may be shared by all models."""
     models = np.broadcast_shapes(*(part.shape[:1] for part in parts))
     return xp.concatenate([xp.broadcast_to(a, models + a.shape[1:]) for a in parts], axis)

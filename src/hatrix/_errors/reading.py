@@ -51,7 +51,7 @@ def _without_missing_labels(
 
     So it adds no level, and factors that nest still do.
     """
-    given = [getattr(part, "groups", None) for part in parts]
+    given: list[Any] = [getattr(part, "groups", None) for part in parts]
     if any(groups is None or is_traced(groups) for groups in given):
         return parts, problem
     masks = [missing_labels(groups) for groups in given]
