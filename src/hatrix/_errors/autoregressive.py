@@ -105,7 +105,7 @@ class _Series(Errors):
         if self.gaps is not None and self.classes is not None:
             gaps, follows = self.gaps, pick(self.gaps, self.classes) > 0
             before = columns.map(lambda part: xp.roll(part, 1, 1))
-            counts = xp.sum(self.classes[..., None] == xp.arange(gaps.shape[1]), 1)
+            counts: Array = xp.sum(self.classes[..., None] == xp.arange(gaps.shape[1]), 1)
             last = ~xp.roll(follows, -1, 1)
         else:
             latest = ops.running_max(xp.where(used, index, -1), 1)

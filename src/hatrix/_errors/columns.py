@@ -89,6 +89,7 @@ class Pool(Tree):
         """`(b, m, m)`, for `weights` on the classes if there are any, and otherwise on the rows."""
         if self.rows is not None:
             return self.rows.gram(weights)
+        assert self.sums is not None
         return total(weights[..., None, None] * self.sums, 1)
 
 

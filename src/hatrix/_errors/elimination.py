@@ -132,7 +132,7 @@ class Terms(Errors):
             bases, typical, guess, tuple((t.levels, t.width) for t in self.terms), self.order,
         )  # fmt: skip
         fits = [xp.all(term.codes < term.levels, -1, keepdims=True) for term in self.terms]
-        return summary, join(fits, -1).all(-1)
+        return summary, xp.all(join(fits, -1), -1)
 
 
 class _Step(NamedTuple):
@@ -166,7 +166,8 @@ class _Eliminated(Summary):
         return np.array([(t, i, j) for t, q in widths for j in range(q) for i in range(j, q)]).T
 
     def _factors(self, theta: Array) -> list[Array]:
-        (term, row, column), values, found = self._places(), xp.sinh(theta), []
+        (term, row, column), values = self._places(), xp.sinh(theta)
+        found: list[Array] = []
         for t, (_, q) in enumerate(self.shapes):
             cells = (term == t) & (row * q + column == np.arange(q * q)[:, None])
             found.append(xp.sum(cells * values[:, None], -1).reshape(-1, q, q))
@@ -190,9 +191,9 @@ class _Eliminated(Summary):
         local = product(rows[..., :-size].mT, rows)
         for t in range(1, nested):
             levels, q = self.shapes[t]
-            local = ops.level_sums(local, self.parents[t - 1], levels) + (
-                self.local if t == 1 else 0
-            )
+            local = ops.level_sums(local, self.parents[t - 1], levels)
+            if t == 1 and self.local is not None:
+                local = local + self.local
             log_det, rows = log_det + take_out(factors[t], local[:, :, :q]), steps[-1].rows
             local = local[:, :, q:, q:] - product(rows[..., :-size].mT, rows)
             table = table - _squares(rows[..., -size:])
@@ -248,7 +249,7 @@ class _Eliminated(Summary):
             upper = over_triangle(identity + 0 * W, (W + identity * (pivots <= 0)[..., None]).mT)
             entries = upper[:, *np.triu_indices(len(identity))]
             parts.append(xp.where(xp.all(pivots > 0, -1, keepdims=True), entries, xp.nan))
-        return xp.arcsinh(join(parts, -1))
+        return xp.arcsinh(join(tuple(parts), -1))
 
     def report(self, theta: Array, sigma2: Array, residual: Array) -> Report:
         steps, nested = self._eliminate(theta)[2], len(self.parents) + 1
@@ -260,12 +261,12 @@ class _Eliminated(Summary):
             if t > 0:
                 later = xp.broadcast_to(later, (*effects[t].shape[:2], later.shape[-1]))
                 later = xp.concatenate([-effects[t], later], -1)
-        dense = effects.get(nested)
+        dense: Any = effects.get(nested)
         for t, (levels, q) in list(enumerate(self.shapes))[nested:]:
             effects[t], dense = (
                 dense[..., : levels * q].reshape(-1, levels, q),
                 dense[..., levels * q :],
-            )  # type: ignore[index]
+            )
 
         covariances = [product(factor, factor.mT) for factor in self._factors(theta)]
         between = sum(xp.sum(a * b, (1, 2)) for a, b in zip(covariances, self.typical, strict=True))

@@ -1,6 +1,7 @@
 """Cholesky factors of any size from matrix products, since batched LAPACK calls can hang."""
 
 import math
+from typing import Any
 
 import jax
 
@@ -34,9 +35,10 @@ def inverse_factor(matrix: Array) -> tuple[Array, Array]:
 
 
 def _written_out(matrix: Array) -> tuple[Array, Array]:
-    n, rows, pivots = matrix.shape[-1], [], []  # type: ignore[var-annotated]
+    n, pivots = matrix.shape[-1], []
+    rows: list[Array] = []
     for j in range(n):
-        along = [sum(row[..., i] * matrix[..., i, j] for i in range(j)) for row in rows]
+        along: list[Any] = [sum(row[..., i] * matrix[..., i, j] for i in range(j)) for row in rows]
         pivot = matrix[..., j, j] - sum(a * a for a in along)
         kept = pivot > 64 * EPSILON * xp.abs(matrix[..., j, j])
         left = xp.eye(n)[j] - sum(a[..., None] * row for a, row in zip(along, rows, strict=True))

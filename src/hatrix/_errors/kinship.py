@@ -55,7 +55,7 @@ class _Matrix(Errors):
 
     def spectrum(self, roots: Array) -> "_Spectrum":
         used = roots > 0
-        K = xp.where(used[:, None] & used[..., None], self.K, 0)
+        K: Array = xp.where(used[:, None] & used[..., None], self.K, 0)
         valid, K = is_symmetric(K), finite(K)
         values, vectors = ops.each_matrix(xp.linalg.eigh, K * roots[:, None] * roots[..., None])
         valid = valid & (values[:, 0] >= -max(1e-6, 100 * rank_tolerance()) * values[:, -1])

@@ -6,6 +6,7 @@ as one vector over the groups.
 """
 
 import itertools
+from typing import Any
 
 from hatrix._errors.columns import Columns, Pool, pool
 from hatrix._execution import Array, Tree, ops, xp
@@ -26,7 +27,7 @@ class Lone(Tree):
         ]
         pairs = list(itertools.combinations_with_replacement(span, 2))
         M = {(i, j): sum(F[i][k] * F[j][k] for k in span) + (i == j) for i, j in pairs}
-        determinant = 1.0
+        determinant: Any = 1.0
         for k in span:  # sweeping every column leaves minus the inverse
             column, share = [M[min(i, k), max(i, k)] for i in span], 1 / M[k, k]
             determinant = determinant * M[k, k]
@@ -47,7 +48,8 @@ def lone_term(totals: Columns, R: Array, sizes: Array | None, classes: Array | N
         rows = xp.unstack(t, axis=2)
         return xp.concatenate([*rows, *(a + b for a, b in itertools.combinations(rows, 2))], 1)
 
-    R, number, rows = xp.moveaxis(R, 1, -1), xp.ones((1, R.shape[1])), totals.map(stacked)
+    number: Array = xp.ones((1, R.shape[1]))
+    R, rows = xp.moveaxis(R, 1, -1), totals.map(stacked)
     if sizes is None or classes is None:
         return Lone(pool(rows), R, number)
     count = sizes.shape[1]

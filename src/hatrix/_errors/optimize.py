@@ -192,7 +192,7 @@ def _search(likelihood: Likelihood, idle: Array) -> tuple[Array, Local, Array, A
     identified = identified & ~(ridge & (slope < 1e-5))
     if not likelihood.restricted and search.roots is not None:
         identified = identified & ~_is_also_fixed(likelihood, theta)
-    status = flag(edge.any(-1), Status.BOUNDARY)
+    status = flag(xp.any(edge, -1), Status.BOUNDARY)
     status = xp.where(identified, status, np.int32(Status.NOT_IDENTIFIED))
     status = xp.where(local.noise < 1e-5 * likelihood.count, status, np.int32(Status.ACCURACY_LOST))
     status = xp.where(converged, status, np.int32(Status.NOT_CONVERGED))

@@ -63,7 +63,8 @@ def resolve_terms(given: Sequence[RandomEffects], problem: Problem) -> Resolved:
         slopes = None if term.slopes is None else read_numbers(term.slopes, n, "slopes", "matrix")
         terms.append(Term(own.codes, slopes, own.keys.shape[-1], bool(term.intercept)))
     head = max(range(len(terms)), key=lambda j: terms[j].levels * terms[j].width)
-    chain, crossed, parents = [head], [], []
+    chain, parents = [head], []
+    crossed: list[int] = []
     for j in sorted(set(range(len(terms))) - {head}, key=lambda j: -terms[j].levels):
         found = _parents(labels[chain[-1]], labels[j])
         (crossed if found is None else chain).append(j)

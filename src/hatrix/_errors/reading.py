@@ -54,7 +54,7 @@ def _without_missing_labels(
     given: list[Any] = [getattr(part, "groups", None) for part in parts]
     if any(groups is None or is_traced(groups) for groups in given):
         return parts, problem
-    masks = [missing_labels(groups) for groups in given]
+    masks = list(map(missing_labels, given))
     if not any(map(np.any, masks)) or any(a.shape[-1:] != problem.shape[:1] for a in masks):
         return parts, problem
     missing = np.any(np.broadcast_arrays(*masks), 0)

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from hatrix._execution import (
+    ABSENT,
     Array,
     ArrayLike,
     Operand,
@@ -233,7 +234,7 @@ class Fit(Estimates):
         choice("kind", kind, ("mean", "observation"))
         same_rows(-1, X=X_new, offset=offset, weights=weights)
         rows = linear_rows(self, X_new, "X_new")
-        noise = beside(rows, weights if kind == "observation" else None, "weights")
+        noise = self._new_weights(rows, weights) if kind == "observation" else ABSENT
         operands = _alpha(self, level), rows, beside(rows, offset, "offset"), noise
         return apply(self, linear.interval, *operands, observation=kind == "observation")
 
@@ -258,6 +259,9 @@ class Fit(Estimates):
                 f"{name} needs the absorbed effects, which a fit does not keep. Put their dummies "
                 "in X, or use contrast for differences between rows that have the same levels."
             )
+
+    def _new_weights(self, rows: Operand, weights: ArrayLike | None) -> Operand:
+        return beside(rows, weights, "weights")
 
     def _per_coef(self, function: Callable, *operands: Operand) -> Any:
         return apply(self, function, *operands, min_norm=self.ginv == "min_norm")

@@ -4,7 +4,10 @@ import math
 from typing import get_args, overload
 
 from hatrix._errors import (
+    AR1,
+    Kinship,
     Method,
+    RandomEffects,
     Structure,
     Structures,
     is_structure,
@@ -89,7 +92,8 @@ def gls(
     min_norm, problem = is_min_norm(ginv), read_problem(X, y, weights, offset, nan_policy, axis)
     if is_structure(covariance):
         (errors, *_, labels), problem = read_structure(covariance, problem, nan_policy, X)
-        kind = type(covariance if isinstance(covariance, Structure) else covariance[0]).__name__
+        parts = [covariance] if isinstance(covariance, Structure) else covariance
+        kind = type(parts[0]).__name__
         plain = solve(problem, min_norm=min_norm)
         found = fit_structure(plain, problem, errors, restricted=method == "reml", kind=kind)
         ndim = found.estimate.solution.status.ndim
@@ -102,6 +106,7 @@ def gls(
             _effects=found.effects,
             _keys=tuple(own.keys[(None,) * (ndim + 1 - own.keys.ndim)] for own in labels),
             _names=tuple(own.names for own in labels),
+            _one_variance=all(map(_has_one_variance, parts)),
         )
 
     same_rows(0, X=X, covariance=covariance)
@@ -113,3 +118,10 @@ def gls(
         V = prepare(known_factor, V, problem.weights)
     estimate = prepare_on_rows(with_known, solve(problem, min_norm=min_norm), problem, V)
     return Fit(estimate.value, problem.dtype, ginv)
+
+
+def _has_one_variance(structure: Structure) -> bool:
+    """Whether a new row has the same variance, whatever its values."""
+    if isinstance(structure, RandomEffects):
+        return structure.slopes is None
+    return isinstance(structure, AR1 | Kinship)

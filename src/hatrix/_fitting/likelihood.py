@@ -47,8 +47,8 @@ def loglik(
     """
     problem = read_problem(X, y, weights, offset, nan_policy, axis)
     if covariance is not None or parameters is not None:
-        errors = covariance, parameters, nan_policy, X
-        return correlated(*_point(coef, sigma2, problem), *errors, slopes=False)
+        point, problem = _point(coef, sigma2, problem)
+        return correlated(point, problem, covariance, parameters, nan_policy, X, slopes=False)
     return _at(gaussian_loglik, coef, sigma2, problem)
 
 
@@ -71,8 +71,8 @@ def score(
     """
     problem = read_problem(X, y, weights, offset, nan_policy, axis)
     if covariance is not None or parameters is not None:
-        errors = covariance, parameters, nan_policy, X
-        return correlated(*_point(coef, sigma2, problem), *errors, slopes=True)
+        point, problem = _point(coef, sigma2, problem)
+        return correlated(point, problem, covariance, parameters, nan_policy, X, slopes=True)
     return _at(_score, coef, sigma2, problem)
 
 

@@ -39,6 +39,7 @@ class MixedFit(Fit):
     _effects: tuple[Array, ...] = ()
     _keys: tuple[Array, ...] = ()
     _names: tuple[tuple | None, ...] = static(default=())
+    _one_variance: bool = static(default=True)
 
     @property
     def error_parameters(self) -> dict[str, Any]:
@@ -105,6 +106,14 @@ class MixedFit(Fit):
         intercepts = tuple(term.intercept for term in terms if term)
         operands = rows, beside(rows, offset, "offset"), *given
         return apply(self, _predict, *operands, intercepts=intercepts)
+
+    def _new_weights(self, rows: Operand, weights: ArrayLike | None) -> Operand:
+        if not self._one_variance:
+            raise ValueError(
+                "In this model each observation has its own variance, and there is no interval for "
+                'a new one. Use kind="mean", and the estimated variances.'
+            )
+        return super()._new_weights(rows, weights)
 
     def _term(self, t: int, term: RandomEffects, rows: Operand) -> tuple[Operand, ...]:
         m, names, keys = rows.value.shape[-2], self._names[t], term.groups

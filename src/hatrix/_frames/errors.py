@@ -53,14 +53,6 @@ class Errors(NamedTuple):
     def needs_all_rows(self) -> bool:
         return isinstance(self.parts[0].structure, CustomErrors)
 
-    @property
-    def has_one_variance(self) -> bool:
-        """Whether a new row has the same variance, whatever its values."""
-        return all(
-            isinstance(s, AR1 | Kinship) or (isinstance(s, RandomEffects) and s.slopes is None)
-            for s in (part.structure for part in self.parts)
-        )
-
     def fit(self, rows: np.ndarray | None, **arguments: Any) -> MixedFit:
         """`gls`, for arguments that hold these `rows ([groups], m)`, or all of them."""
         structures = [p.structure if rows is None else _at(p.structure, rows) for p in self.parts]

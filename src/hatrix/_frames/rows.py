@@ -86,12 +86,6 @@ def predictions(
     fitted: Fitted, new_data: Frame, kind: Interval, level: float, weights: Any, offset: Any
 ) -> Frame:
     choice("kind", kind, get_args(Interval))
-    errors = fitted.sample.errors
-    if kind == "observation" and errors and not errors.has_one_variance:
-        raise ValueError(
-            "In this model each observation has its own variance, and there is no interval for a "
-            'new one. Use kind="mean", and variance_components().'
-        )
     table, groups = Table(new_data, "new_data"), fitted.sample.groups
     X, known, codes = _new_rows(fitted, table, offset)
     given = _source(fitted, "weights", weights) if kind == "observation" else None

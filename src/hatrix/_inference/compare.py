@@ -125,10 +125,9 @@ def _compare(one: Estimate, two: Estimate) -> Comparison:
 
 def _added_columns(full: Estimate, reduced: Estimate) -> tuple[Array, Array, Array]:
     """F and its denominator df for what one design adds to another, and whether it spans that."""
-    outer, inner = ops.stop_gradient((_evidence(full).sketch, _evidence(reduced).sketch))
+    outer, inner = _evidence(full).sketch, ops.stop_gradient(_evidence(reduced).sketch)
     if outer is None or inner is None:
         return xp.full_like(full.solution.rss, xp.nan), 1.0 * full.solution.df_resid, xp.array(True)
-    outer = _evidence(full).sketch
     W, pivots = inverse_factor(filled(product(outer.mT, outer), full.solution.aliased))
     spanned = product(product(product(inner.mT, outer), W.mT), W)
     left = length(inner.mT - product(spanned, outer.mT))
@@ -157,6 +156,7 @@ def _compare_structures(
     nested = usable & related & (df > 0) & (columns * parameters >= 0) & (alike | (parameters != 0))
     nested = nested & (same_design if restricted else same_design | (columns != 0))
     tests = _added_columns(one, two), _added_columns(two, one)
+    F: Array
     F, df_den, spans = (xp.where(sign > 0, *pair) for pair in zip(*tests, strict=True))
 
     lr = sign * (
