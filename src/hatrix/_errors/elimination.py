@@ -7,7 +7,7 @@ takes away CᵀΛ(I + ΛᵀC_zzΛ)⁻¹ΛᵀC. A term that nests the one before 
 the crossed terms do so together, as one dense block.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 

@@ -159,7 +159,7 @@ def _compare_structures(
     F: Array
     F, df_den, spans = (xp.where(sign > 0, *pair) for pair in zip(*tests, strict=True))
 
-    lr = sign * (
+    lr: Array = sign * (
         first.gain - second.gain - 2 * a.nobs * xp.log(positive(left[0]) / positive(left[1]))
     )
     nested = nested & spans & (lr > -1e-4)
