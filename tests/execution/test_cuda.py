@@ -24,7 +24,7 @@ def attributes(X, y):
 def inference(X, y):
     fit = hx.ols(X, y)
     found = fit.contrast(L), fit.f_test(L), fit.predict(X), hx.anova(fit, TERMS), hx.moderate(fit)
-    return found, hx.compare(fit, fit), hx.adjust_pvalues(fit.pvalue), hx.influence(X, y)
+    return found, hx.compare(fit, fit), hx.adjust_pvalues(fit.pvalue, axis=0), hx.influence(X, y)
 
 
 def robust(X, y):

@@ -60,8 +60,8 @@ def test_the_engines_agree(monkeypatch):
 
 def test_both_engines_have_every_primitive():
     def names(module):
-        own = (n for n, v in vars(module).items() if "hatrix" in getattr(v, "__module__", ""))
-        return {n for n in own if getattr(module, n).__module__ == module.__name__ and n[0] != "_"}
+        homes = {name: getattr(value, "__module__", "") for name, value in vars(module).items()}
+        return {name for name, home in homes.items() if home == module.__name__ and name[0] != "_"}
 
     assert names(on_jax) <= set(vars(on_numpy))
     assert names(on_numpy) <= set(vars(on_jax))

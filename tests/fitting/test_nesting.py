@@ -68,20 +68,21 @@ def transformed(name, traced, looped, axes, direction):
 
 
 def test_several_responses_on_one_design_inside_a_study():
-    def draw(key):
+    def replicate(key):
         values = hx.normal(key, (5, 20))
-        return values[:2].T, values[2:]
+        X, y = values[:2].T, values[2:]
+        return X, y, hx.ols(X, y).pvalue
 
-    found = hx.simulate(lambda key: hx.ols(*draw(key)).pvalue, 4)
-    close(
-        found, np.array([hx.ols(X, y).pvalue for X, y in zip(*hx.simulate(draw, 4), strict=True)])
-    )
+    for X, y, found in zip(*hx.simulate(replicate, 4), strict=True):
+        close(found, hx.ols(X, y).pvalue)
 
 
 def test_without_jit():
     with jax.disable_jit():
         close(hx.ols(jnp.asarray(BASE_X), BASE_Y).pvalue[1], 0.0172455, 1e-5)
         gradient = jax.grad(lambda y: hx.ols(BASE_X, y).coef[1])(BASE_Y)
+        study = hx.simulate(lambda key: hx.ols(BASE_X, hx.normal(key, 6)).pvalue, 4)
+    assert np.isfinite(study).all()
     close(gradient, np.linalg.pinv(BASE_X)[1])
 
 

@@ -157,7 +157,7 @@ class HostLoop:
                 own[i] if source.shared else source.for_jax(models, buffers[worker])
                 for i, source in enumerate(self.sources)
             ]
-            with jax.enable_x64(True):
+            with jax.enable_x64(True), jax.disable_jit(False):
                 return compiled[worker][0](*arguments)
 
         with explain_out_of_memory():

@@ -1,6 +1,10 @@
 """Least squares for a batch of models."""
 
 from collections.abc import Sequence
+from typing import overload
+
+import jax
+import numpy as np
 
 from hatrix._execution import (
     ABSENT,
@@ -80,6 +84,10 @@ def ols(
     return Fit(estimate, problem.dtype, ginv, robust.kind)
 
 
+@overload
+def add_intercept(X: jax.Array) -> jax.Array: ...  # type: ignore[overload-overlap]
+@overload
+def add_intercept(X: ArrayLike) -> np.ndarray: ...
 def add_intercept(X: ArrayLike) -> Array:
     """`(..., n, p + 1)`: X with a first column of ones. A vector `(n,)` is one predictor.
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, overload
 
 import jax
 import numpy as np
@@ -103,6 +103,32 @@ class ScanHits(Result):
     """`(m,)`: for how many responses each candidate has no test, as when it is constant."""
 
 
+@overload
+def ols_scan(
+    candidates: ArrayLike,
+    y: ArrayLike,
+    covariates: ArrayLike,
+    *,
+    interaction: ArrayLike | None = ...,
+    weights: ArrayLike | None = ...,
+    offset: ArrayLike | None = ...,
+    nan_policy: NanPolicy = ...,
+    axis: int = ...,
+    max_pvalue: None = ...,
+) -> Scan: ...
+@overload
+def ols_scan(
+    candidates: ArrayLike,
+    y: ArrayLike,
+    covariates: ArrayLike,
+    *,
+    interaction: ArrayLike | None = ...,
+    weights: ArrayLike | None = ...,
+    offset: ArrayLike | None = ...,
+    nan_policy: NanPolicy = ...,
+    axis: int = ...,
+    max_pvalue: float,
+) -> ScanHits: ...
 def ols_scan(
     candidates: ArrayLike,
     y: ArrayLike,

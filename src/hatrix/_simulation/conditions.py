@@ -19,7 +19,7 @@ class Frame(Protocol):
     def columns(self) -> Any: ...
 
 
-Conditions = Mapping[str, Iterable[Any]] | Sequence[Mapping[str, Any]] | Frame
+Conditions = Mapping[str, Any] | Sequence[Mapping[str, Any]] | Frame
 Grid = dict[str, list[Any]]
 """The values along each axis of a study."""
 

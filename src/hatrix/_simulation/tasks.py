@@ -88,7 +88,7 @@ class Runner:
 
     def __call__(self, task: Task) -> list[Any]:
         starts = range(task.start, task.stop, task.size)
-        with jax.enable_x64(self.study.x64):
+        with jax.enable_x64(self.study.x64), jax.disable_jit(False):
             return [self._tile(task, start) for start in starts]
 
     def _tile(self, task: Task, start: int) -> Any:
