@@ -30,7 +30,7 @@ def realistic(models, n, p, seed=0, dtype=np.float64):
     return X.astype(dtype, copy=False), y.astype(dtype, copy=False)
 
 
-def seconds(function, *args, budget=0.6):
+def seconds(function, *args, budget=0.3):
     """The best time of at least three calls, once hatrix has compiled all that it ever would."""
     charge, ledger.Account.charge = ledger.Account.charge, lambda *_: True
     try:

@@ -1,5 +1,6 @@
 """Results for each row: predictions at new ones, and diagnostics of the fitted ones."""
 
+import dataclasses
 import math
 from collections.abc import Callable
 from typing import Any, Literal, TypeAlias, get_args
@@ -9,6 +10,7 @@ import numpy as np
 
 from hatrix._execution import choice, require_memory
 from hatrix._fitting.fit import Fit
+from hatrix._fitting.mixed import MixedFit
 from hatrix._frames import components
 from hatrix._frames.estimates import Columns
 from hatrix._frames.fitted import Fitted, tidy
@@ -23,7 +25,8 @@ def _by_row(
     fit: Fit, codes: np.ndarray | None, function: Callable[..., tuple], X: np.ndarray, *rows: Any
 ) -> list[np.ndarray]:
     """`function(fit, X, *rows)` in chunks. With `codes`, each row goes to its own group's model."""
-    fit = Fit(fit._estimate, fit._dtype, fit.ginv, fit.cov_type)  # without any random effects
+    if isinstance(fit, MixedFit):  # no row needs a copy of the random effects
+        fit = dataclasses.replace(fit, _parameters={}, _effects=(), _keys=())
     m, p = X.shape
     batch = fit.shape if codes is None else fit.shape[:-1]
     models = math.prod(batch)
