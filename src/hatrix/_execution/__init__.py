@@ -13,11 +13,9 @@ from hatrix._execution.autodiff import always_on_jax
 from hatrix._execution.drivers import (
     evaluate,
     execute,
-    may_use_numpy,
     prepare,
     redo,
     run,
-    run_on_numpy,
     within,
 )
 from hatrix._execution.dtypes import rounded, widen
@@ -78,7 +76,6 @@ __all__ = [
     "is_traced",
     "lazy",
     "make_room_for_a_program",
-    "may_use_numpy",
     "namespace",
     "needs_autodiff",
     "on_cpu",
@@ -93,7 +90,6 @@ __all__ = [
     "require_memory",
     "rounded",
     "run",
-    "run_on_numpy",
     "same_rows",
     "static",
     "thread_pool",

@@ -19,7 +19,6 @@ from hatrix._execution.dtypes import DOUBLE, widest
 from hatrix._execution.engine import ops, precision, stored_as
 from hatrix._execution.hardware import explain_out_of_memory, require_memory, tile_bytes
 from hatrix._execution.host import HostLoop
-from hatrix._execution.ledger import forced_engine
 from hatrix._execution.operands import Operand, batch_shape, common_precision, model_bytes
 from hatrix._execution.sharding import call_where_it_lies
 from hatrix._execution.tiles import Tile, map_tiles, redo_tiles
@@ -61,19 +60,6 @@ def run(
     """
     tile = Tile(_bind(function, options), precision(), lazy)
     return _run(tile, operands, model_bytes(operands, False) + 8 * scratch, DOUBLE)
-
-
-def run_on_numpy(function: Callable, *operands: Operand, scratch: int = 0, **options: Any) -> Any:
-    """`run`, for work that BLAS does faster than compiled code. Ask `may_use_numpy` first."""
-    tile, batch = Tile(_bind(function, options), precision()), batch_shape(operands)
-    # Its products cut their own tiles for the cache, and longer ones spare it Python's overhead.
-    limit = _limit((model_bytes(operands, False) + 8 * scratch) // 4)
-    loop = HostLoop(tile, [a.aligned(len(batch)) for a in operands], batch, limit, DOUBLE)
-    return _unflatten(loop.run("numpy"), batch)
-
-
-def may_use_numpy(*operands: Operand) -> bool:
-    return not is_traced(operands) and forced_engine() != "jax"
 
 
 def within(function: Callable, *operands: Operand, scratch: int = 0) -> Any:

@@ -35,7 +35,7 @@ from hatrix._kernel.digest import Digest, digest_quickly, digest_stably, merge, 
 from hatrix._kernel.exact import power_of_two
 from hatrix._kernel.limits import EPSILON, TOLERANCE, rank_tolerance
 from hatrix._kernel.moments import Moments, Totals
-from hatrix._kernel.quick import first_pass, solve_moments, solve_quickly
+from hatrix._kernel.quick import solve_moments, solve_quickly
 from hatrix._kernel.ragged import RaggedRows
 from hatrix._kernel.rows import Block, DenseRows, Rows, TallRows, read_block, row_failures
 from hatrix._kernel.solution import DESIGN_FIELDS, FAILED, Absorbed, Solution, Status, fail, flag
@@ -78,7 +78,6 @@ __all__ = [
     "every",
     "fail",
     "finite",
-    "first_pass",
     "fitted_rows",
     "flag",
     "is_fused",

@@ -15,15 +15,10 @@ from hatrix._kernel.solution import Solution
 SHORT = 256  # rows, for which the careful solver takes about as long as a call does
 
 
-def first_pass(rows: Rows) -> tuple[Moments, Array, Array]:
-    """The moments, and the origins of X and y about which they are taken."""
-    x_origin, y_origin = rows.origin()
-    return rows.sum(moments, x_origin, y_origin), x_origin, y_origin
-
-
 def solve_quickly(rows: Rows, *, design_only: bool = False) -> tuple[Solution, Array]:
     """Each model's solution, and whether to keep it or to ask `solve_carefully`."""
-    found, x_origin, y_origin = first_pass(rows)
+    x_origin, y_origin = rows.origin()
+    found = rows.sum(moments, x_origin, y_origin)
 
     def residual_moments(coef: Array) -> ResponseMoments:
         if x_origin.shape[1] < coef.shape[1]:

@@ -1,10 +1,8 @@
 """Batches in which every model has the same number of rows: its own design, or a shared one."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
-
-import jax
 
 from hatrix._execution import (
     ABSENT,
@@ -12,12 +10,10 @@ from hatrix._execution import (
     Operand,
     batch_shape,
     evaluate,
-    may_use_numpy,
     on_cpu,
     partitions,
     redo,
     run,
-    run_on_numpy,
     xp,
 )
 from hatrix._kernel import (
@@ -25,25 +21,20 @@ from hatrix._kernel import (
     Basis,
     Block,
     DenseRows,
-    Moments,
     Rows,
     Solution,
     TallRows,
     dense_perturbation,
-    first_pass,
     make_basis,
     read_block,
     solution_tangent,
     solve_carefully,
-    solve_moments,
     solve_on_basis,
     solve_quickly,
 )
 from hatrix._layouts.problem import Problem
 
 TALL = 8192  # on a CPU, a model with more rows is read in runs that stay in the cache
-WIDE, WIDEST = 9, 64  # the columns from which NumPy is faster over the rows, and then at all of it
-LARGE = 1 << 20  # the numbers in a batch from which that shows
 RUN = 1 << 16  # the numbers of one design in such a run
 
 
@@ -71,7 +62,7 @@ def solve_batch(
     rows, designs = (X, y, weights, offset), batch_shape([X, weights])
     careful_scratch = 4 * (min(n, TALL) + p) * (p + 3)
     if omit or designs == batch or 0 in batch:
-        solved, trusted = _solve_quickly(rows, omit)
+        solved, trusted = run(_quick, *rows, lazy=True, scratch=4 * p * p, omit=omit)
         return redo(_careful, solved, trusted, *rows, scratch=careful_scratch, omit=omit)
 
     design = solve_batch(X, ABSENT, weights, ABSENT, omit=False)
@@ -82,32 +73,6 @@ def solve_batch(
         solved, trusted = run(_quick_response, *rows, lazy=True, scratch=4 * p * p)
     solved = redo(_careful_response, solved, trusted, *rows, scratch=careful_scratch)
     return solved._replace(**{name: getattr(design, name) for name in DESIGN_FIELDS})
-
-
-def _solve_quickly(rows: Sequence[Operand], omit: bool) -> tuple[Solution, Array]:
-    """Each step on the engine that is faster at this width."""
-    (n, p), designs = rows[0].value.shape[-2:], math.prod(rows[0].batch)
-    if p < WIDE or designs < 2 or designs * n * p < LARGE or not may_use_numpy(*rows):
-        return run(_quick, *rows, lazy=True, scratch=4 * p * p, omit=omit)
-    if p >= WIDEST:
-        return run_on_numpy(_quick_at_once, *rows, scratch=2 * p * p, omit=omit)
-    summed = run_on_numpy(_summed, *rows, scratch=p * p, omit=omit)
-    options = {"span": min(n, TALL), "design_only": rows[1].value is None}
-    found = run(_from_moments, Operand(summed, summed[-1].ndim), scratch=12 * p * p, **options)
-    return redo(_quick_at_once, found, found[1], *rows, scratch=4 * p * p, omit=omit)
-
-
-def _summed(*tile: Any, omit: bool) -> tuple[Moments, Array, Array]:
-    return jax.tree.map(lambda a: xp.moveaxis(a, -1, 0), first_pass(_rows(lambda: tile, omit)))
-
-
-def _from_moments(summed: Any, *, span: int, design_only: bool) -> tuple[Solution, Array]:
-    found, x_origin, y_origin = jax.tree.map(lambda a: xp.moveaxis(a, 0, -1), summed)
-    return solve_moments(found, x_origin, y_origin, span, design_only=design_only)
-
-
-def _quick_at_once(*tile: Any, omit: bool) -> tuple[Solution, Array]:
-    return _quick(lambda: tile, omit=omit)
 
 
 def _rows(read: Callable, omit: bool) -> Rows:
