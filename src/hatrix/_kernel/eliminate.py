@@ -29,7 +29,7 @@ def eliminate(gram: Array, squares: Array, steps: int, floor: Array | None = Non
     A pivot within that rounding, or not above `floor (q, b)`, is skipped.
     """
     # Each block is a loop of its own to compile, so a compiled program gets few.
-    width = max(BLOCK, -(-steps // 4)) if ops.FUSES else BLOCK
+    width = max(2 * BLOCK, -(-steps // 4)) if ops.FUSES else BLOCK
     vectors, pivots, cross, skipped = _by_halves(gram, squares, steps, floor, width)
     return Elimination(vectors, pivots, cross, combined(vectors, squares), skipped)
 

@@ -56,9 +56,9 @@ def solve_moments(
     confirmed = every(null == 0)
     if image is not None:
         limit, evident = EXACT_RANK_TOLERANCE**2, confirmed
-        confirmed = ops.cond(
-            evident.all(), lambda: evident, lambda: evident | (image(null) <= limit)
-        )
+        # The pass reads the whole tile, so a few models cost less in the careful solver.
+        few = 16 * xp.sum(~evident) < len(evident)
+        confirmed = ops.cond(few, lambda: evident, lambda: evident | (image(null) <= limit))
     if len(confirmed) == 1 and span <= SHORT:  # alone, it can have the last digits for little
         confirmed = confirmed & (design.condition < 8)
     design = design._replace(trusted=design.trusted & confirmed)

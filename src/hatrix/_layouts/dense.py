@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from hatrix._execution import (
     ABSENT,
     Array,
@@ -11,6 +13,7 @@ from hatrix._execution import (
     batch_shape,
     evaluate,
     on_cpu,
+    ops,
     partitions,
     redo,
     run,
@@ -21,6 +24,7 @@ from hatrix._kernel import (
     Basis,
     Block,
     DenseRows,
+    RaggedRows,
     Rows,
     Solution,
     TallRows,
@@ -36,6 +40,7 @@ from hatrix._layouts.problem import Problem
 
 TALL = 8192  # on a CPU, a model with more rows is read in runs that stay in the cache
 RUN = 1 << 16  # the numbers of one design in such a run
+BLOCK = 512
 
 
 def solve(problem: Problem, *, min_norm: bool = False) -> Operand:
@@ -79,7 +84,14 @@ def _rows(read: Callable, omit: bool) -> Rows:
     _, n, p = read()[0].shape
     if n <= TALL or partitions(read()) > 1 or not on_cpu():
         return DenseRows(lambda: read_block(*read(), omit=omit), n)
-    runs = -(-n // min(TALL, max(RUN // p, 512)))
+    if ops.FUSES and read_block(*read()).models == 1:  # in blocks, XLA spreads it over the cores
+        start, blocks = xp.zeros(1, np.int32), min(-(-n // BLOCK), max(1, 4 * RUN // (BLOCK * p)))
+
+        def table() -> list[Any]:
+            return [*(None if a is None else a[0] for a in read()), None]
+
+        return RaggedRows(table, start, start + n, omit, BLOCK, blocks)
+    runs = -(-n // min(TALL, max(RUN // p, BLOCK)))
     return TallRows(read_block(*read()), omit, -(-n // runs))
 
 
