@@ -6,20 +6,23 @@ import matplotlib.pyplot as plt
 
 DOCS = Path(__file__).parents[1] / "docs"
 SHOWN = [
-    ("100,003 × 30 × 3, NumPy", "NumPy by hand"),
-    ("20,011 × 100 × 5, NumPy", "NumPy by hand"),
+    ("100,003 × 30 × 3, NumPy", "tiled NumPy"),
+    ("20,011 × 100 × 5, NumPy", "tiled NumPy"),
     ("20,011 × 100 × 5, jit", "Cholesky by hand"),
-    ("10,007 × 200 × 10, NumPy", "NumPy by hand"),
-    ("2,503 × 500 × 20, NumPy", "NumPy by hand"),
-    ("503 × 1000 × 50, NumPy", "NumPy by hand"),
-    ("shared 200 × 10, 100,003 responses, NumPy", "NumPy pinv"),
+    ("10,007 × 200 × 10, NumPy", "tiled NumPy"),
+    ("2,503 × 500 × 20, NumPy", "tiled NumPy"),
+    ("101 × 1000 × 200, NumPy", "tiled NumPy"),
+    ("shared 200 × 10, 100,003 responses, NumPy", "tiled QR"),
+    ("first call, 4,000 × 70 × 5, with p-values and intervals", "NumPy and SciPy"),
+    ("first call, 3,001 × 61 × 6, jit", "Cholesky by hand"),
     ("gradient of coef, 10,007 × 100 × 5", "Cholesky by hand"),
-    ("HC3, 10,000 × 100 × 5", "NumPy by hand"),
-    ("20,000 × 200 × 10, 5% missing", "NumPy by hand"),
-    ("50,000 groups in 2 million rows", "polars-ds"),
-    ("stream, 5 million × 20", "np.linalg.lstsq"),
+    ("HC3, 10,000 × 100 × 5", "tiled NumPy"),
+    ("CR2 p-values, 10,000 × 200 × 4, 10 clusters", "tiled NumPy"),
+    ("20,000 × 200 × 10, 5% missing", "tiled NumPy"),
+    ("50,000 groups in 2 million rows", "np.bincount, cross-products alone"),
     ("rolling, 50,000 × 5, window 250", "RollingOLS"),
-    ("Type II ANOVA, 10,000 layouts of 3 × 4", "statsmodels loop"),
+    ("Two absorbed factors, 1 × 1,000,000 × 3", "pyfixest"),
+    ("Random intercept, 10,000 responses", "a loop over glmm"),
     ("one model, 50 × 4", "statsmodels"),
 ]
 
@@ -38,7 +41,7 @@ def published():
 def main():
     texts = list(map(published().__getitem__, SHOWN))
     ratios = [float(text.replace(",", "")) for text in texts]
-    figure, axes = plt.subplots(figsize=(9, 4.8), layout="constrained")
+    figure, axes = plt.subplots(figsize=(10.5, 5.6), layout="constrained")
     bars = axes.barh(
         [f"{work}  vs  {peer}" for work, peer in SHOWN],
         [ratio - 1 for ratio in ratios],
