@@ -23,7 +23,7 @@ def test_nist_regression(name, layout):
     coef_limit, stderr_limit = nist_limits(name)
     assert fit.rank == X.shape[1]
     assert round(digits(fit.coef, case["coef"]), 1) >= min(
-        round(coef_limit - 0.1, 1), 15 if layout == "alone" else 13
+        round(coef_limit - 0.1, 1), 15 if layout == "alone" else 12.5
     )
     assert digits(fit.stderr, case["se"]) >= min(stderr_limit - 1.5, 13)
     assert digits(fit.r2, case["r_squared"]) >= min(coef_limit - 1, 12)

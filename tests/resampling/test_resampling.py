@@ -79,7 +79,7 @@ def test_error_rates_are_nominal(tested):
 
 
 def test_bad_responses_leave_the_others_unchanged(tested):
-    """Case 30, and its kind."""
+    """A response without a test leaves the others alone."""
     bad = np.array([np.zeros(N), np.full(N, 0.1), X[:, 3], np.r_[np.nan, Y[0, 1:]], Y[0] * np.inf])
     test = hx.permutation_test(X, np.vstack([bad, Y]), L, REPS)
     assert np.isnan([test.statistic[:5], test.pvalue[:5], test.fwer_pvalue[:5]]).all()
