@@ -1,7 +1,8 @@
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
-from oracles import BASE_Y, check_derivatives, close, exact_fit, realistic
+from oracles import BASE_Y, close, exact_fit, realistic
 
 import hatrix as hx
 from hatrix._fitting import scan as module
@@ -126,16 +127,62 @@ def test_under_jit_and_vmap(study):
     close(scan(G, Y)[:, 3:], hx.ols_scan(G, Y, X, nan_policy="omit")[:, 3:], 1e-8)
 
 
-def test_derivatives():
+def plainly(G, Y, X, weights, z=None):
+    """Estimates, errors and t from the normal equations, for JAX to differentiate."""
+
+    def pair(g, y, w):
+        w, g = jnp.where(jnp.isnan(g), 0, w), jnp.where(jnp.isnan(g), 0, g)
+        design = jnp.column_stack([X, g] if z is None else [X, z, g, g * z])
+        inverse = jnp.linalg.inv(design.T * w @ design)
+        coef = inverse @ (w * y @ design)
+        variance = w @ (y - design @ coef) ** 2 / ((w > 0).sum() - len(coef))
+        error = jnp.sqrt(variance * inverse[-1, -1])
+        return jnp.stack([coef[-1], error, coef[-1] / error])
+
+    each = Y, jnp.broadcast_to(weights, Y.shape)
+    return jax.lax.map(lambda own: jax.lax.map(lambda g: pair(g, *own), G), each)
+
+
+def scanned(G, Y, X, weights, z=None):
+    scan = hx.ols_scan(G, Y, X, weights=weights, interaction=z, nan_policy="omit")
+    return jnp.stack([scan.estimate, scan.stderr, scan.tvalue], -1)
+
+
+@pytest.mark.parametrize("interaction", [False, True])
+def test_derivatives(interaction):
+    """The inner derivative leaves X alone, and the outer one moves its intercept."""
     rng = np.random.default_rng(2)
-    G, Y, X = rng.normal(size=(3, 9)), rng.normal(size=(2, 9)), rng.normal(size=(9, 2))
-    G[0, 1], X[:, 0] = np.nan, 1
+    G, Y, X = 3 + rng.normal(size=(3, 12)), rng.normal(size=(2, 12)), rng.normal(size=(12, 2))
+    weights = 1 + rng.random(Y.shape if interaction else 12)
+    G[0, 1], X[:, 0], weights[..., 2] = np.nan, 1, 0
+    point = G, Y, X, weights, *[5 + rng.normal(size=12)] * interaction
+    direction, mixture = tuple(rng.normal(size=a.shape) for a in point), rng.normal(size=(2, 3, 3))
 
-    def tests(G, Y, X, weights):
-        scan = hx.ols_scan(G, Y, X, weights=weights, nan_policy="omit")
-        return scan.estimate, scan.stderr, scan.tvalue
+    def derivatives(tests):
+        def inner(*point):
+            return tests(*point), jax.grad(lambda *a: jnp.vdot(tests(*a), mixture), (0, 1))(*point)
 
-    check_derivatives(tests, G, Y, X, 1 + rng.random(9))
+        return jax.jit(lambda: jax.jvp(inner, point, direction))()
+
+    close(derivatives(scanned), derivatives(plainly), 1e-8, 1e-10)
+
+
+def test_derivatives_of_hard_pairs():
+    rng = np.random.default_rng(5)
+    X, Y = hx.add_intercept(rng.normal(size=20)), rng.normal(size=(3, 20))
+    G = np.stack([1e7 + np.arange(20.0), X[:, 1] + 1e-7 * Y[2], 1e100 * Y[2], np.ones(20)])
+    Y[1], Y[2] = Y[1] + 1e5 * Y[2], np.nan
+    point, direction = (G, Y, X), tuple(1e-7 * rng.normal(size=a.shape) for a in (G, Y, X))
+
+    def fitted(G, Y, X):
+        fit = hx.ols(jnp.dstack([jnp.broadcast_to(X, (4, 20, 2)), G]), Y[:, None])
+        return jnp.stack([fit.coef, fit.stderr, fit.tvalue], -1)[:, :, -1]
+
+    expected = jax.jvp(fitted, point, direction)[1]
+    found, backward = jax.vjp(lambda *a: scanned(*a, None), *point)
+    assert all(np.isfinite(a).all() for a in backward(np.isfinite(found) * 1.0))
+    found = jax.jvp(lambda *a: scanned(*a, None), point, direction)[1]
+    close(found[:2, :3], expected[:2, :3], 1e-5, 0)
 
 
 def test_errors(study):

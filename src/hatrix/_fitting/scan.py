@@ -33,7 +33,7 @@ from hatrix._inference.numerics import only
 from hatrix._inference.rows import prepare_on_rows
 from hatrix._kernel import Status
 from hatrix._layouts import NanPolicy, Problem, design, read_problem, solve
-from hatrix._layouts.candidates import PairTests, covariates_of, make_base, responses_of
+from hatrix._layouts.candidates import covariates_of, make_base, responses_of
 from hatrix._layouts.scan import gaps_as_weights, solve_scan
 
 PAIRS = 1 << 22  # the most that are worked on at a time,
@@ -238,14 +238,16 @@ def _part(rows: Operand, part: slice) -> Operand:
     return rows.map(lambda a: a[part]) if rows.ndim else rows
 
 
-def _base(problem: Problem, interaction: bool) -> Operand:
+def _base(problem: Problem, interaction: bool) -> list[Operand]:
+    problem = jax.tree.map(lambda a: jax.lax.stop_gradient(a) if is_traced(a) else a, problem)
     solved = solve(problem)
     groups = slice(None if problem.weights.ndim else 1)
     designs = _part(solved, groups), Problem(problem.X, weights=problem.weights)
     covariates = prepare_on_rows(covariates_of, *designs, interaction=interaction)
     responses = prepare_on_rows(responses_of, solved, problem)
     parts = (a.holding(a.value, 0) for a in (covariates, responses))
-    return prepare(make_base, *parts, plain=problem.weights.value is None and not interaction)
+    plain = problem.weights.value is None and not interaction
+    return [solved, prepare(make_base, *parts, plain=plain)]
 
 
 def _blocks(
@@ -259,7 +261,6 @@ def _blocks(
         width = min(width, max(64, VALUES // n))
     if is_traced(G, problem.rows):
         height, width = max(k, 1), max(m, 1)
-    options = {"omit": nan_policy == "omit", "interaction": interaction}
     with progress_bar(k * m, "pairs") as advance:
         for first in range(0, k, height):
             rows = Problem._make(
@@ -269,7 +270,7 @@ def _blocks(
             for start in range(0, m, width):
                 part = slice(start, start + width)
                 values, masked = G[part], None if mask is None else mask[part]
-                tests: PairTests = solve_scan(values, masked, base, rows, **options)
+                tests = solve_scan(values, masked, base, rows, nan_policy == "omit", interaction)
                 block = Scan(*(rounded(a, problem.dtype).T for a in tests))
                 if nan_policy == "raise":
                     _refuse_gaps(values, masked, block, start)

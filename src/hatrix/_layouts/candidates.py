@@ -83,7 +83,7 @@ def covariates_of(solution: Solution, block: Block, *, interaction: bool) -> Cov
     w, z = block.row_weights, block.kept(finite(block.X[..., -1]))
     factors: list[Array] = [xp.ones_like(z)]
     if interaction:  # beside the candidate itself, a shift of z changes nothing
-        factors.append(z - ops.stop_gradient(finite((w * z).sum(-1) / w.sum(-1)))[:, None])
+        factors.append(z - finite((w * z).sum(-1) / w.sum(-1))[:, None])
     df = solution.nobs - total((~solution.aliased).astype(np.int32), -1) - len(factors)
     centered = solution.centered | (solution.amplification == 0) & solution.failed
     Q = orthonormal_basis(block, solution)
@@ -108,8 +108,7 @@ def make_base(covariates: Covariates, responses: Responses, *, plain: bool) -> B
     Q, w = xp.broadcast_to(covariates.basis, (models, groups, n, p)), covariates.weights[..., None]
     table = xp.concatenate([Q, responses.residuals.mT], -1)
     readers = xp.moveaxis((w * table)[:, :, None] * covariates.factors[..., None], 3, 1)
-    roots = xp.where(w > 0, xp.sqrt(xp.where(w > 0, w, 1)), 0)
-    rows = xp.pad((roots * table).swapaxes(1, 2), ((0, 0), (0, 1), (0, 0), (0, 0)))
+    rows = xp.pad((xp.sqrt(w) * table).swapaxes(1, 2), ((0, 0), (0, 1), (0, 0), (0, 0)))
     factors = covariates.factors[:, :, None]
     pairs = None if plain else w.mT[:, :, None] * factors * factors.swapaxes(2, 3)
     none: Any = None
@@ -223,7 +222,7 @@ def scan_quickly(
 
 def _origin(values: Array, mask: Array | None, centered: Array) -> Array:
     """`(b, 1)`: an early value of each candidate, to take off it where that changes no slope."""
-    first = ops.stop_gradient(values[:, :8]).astype(float)
+    first = values[:, :8].astype(float)
     known = xp.isfinite(first) if mask is None else xp.isfinite(first) & ~mask[:, :8]
     first = ops.fold("maximum", xp.where(known, first, -xp.inf), -1)
     return xp.where(centered, finite(first), 0)[:, None]

@@ -14,7 +14,6 @@ from hatrix._execution import (
     evaluate,
     is_traced,
     namespace,
-    ops,
     redo,
     run,
     thread_pool,
@@ -23,6 +22,7 @@ from hatrix._execution import (
 from hatrix._kernel import FAILED, DenseRows, Status, flag, read_block, solve_carefully
 from hatrix._layouts.candidates import PairTests, find_gaps, scan_quickly
 from hatrix._layouts.problem import Problem
+from hatrix._layouts.scan_derivative import scan_tangent
 
 LONG = 1 << 15  # past this many rows a tile may leave the cache, so as to hold enough candidates
 
@@ -77,35 +77,28 @@ def list_gaps(values: np.ndarray, mask: np.ndarray | None) -> np.ndarray | None:
 
 
 def solve_scan(
-    values: Array, mask: Any, base: Operand, problem: Problem, *, omit: bool, interaction: bool
+    values: Array, mask: Any, base: list[Operand], problem: Problem, omit: bool, interaction: bool
 ) -> PairTests:
-    """The tests `(m, k)` of candidates `(m, n)`, given the `Base` of a problem of batch `(k,)`."""
+    """The tests `(m, k)` of candidates `(m, n)`, given a problem's solutions and `Base`."""
     places = None
     if omit and not is_traced(values):
         places = list_gaps(np.asarray(values), mask)
         omit = places is not None
     small = values.dtype.kind in "iub" and values.dtype.itemsize == 1  # these hold no NaN
-    operands = (
-        Operand(values[:, None], 2, problem.dtype, real=not small),
-        ABSENT if mask is None else Operand(mask[:, None], 2),
-        ABSENT if places is None else Operand(places[:, None], 2),
-    )
-    options = {"omit": omit, "interaction": interaction}
-    return evaluate(_scan, _tangent, *operands, base, *problem.rows, **options)
-
-
-def _quickly(*operands: Operand, omit: bool) -> tuple[PairTests, Array]:
-    n, numbers = operands[0].value.shape[-1], math.prod(operands[3].value.rows.shape[-2:])
-    scratch = (40 if omit else 4) * numbers + (0 if n < LONG else max(LONG, n // 8) - n)
-    found = run(scan_quickly, *operands, scratch=scratch, omit=omit)
-    return jax.tree.map(lambda a: a[..., 0, :], found)
+    candidates = Operand(values[:, None], 2, problem.dtype, real=not small)
+    masked, listed = (ABSENT if a is None else Operand(a[:, None], 2) for a in (mask, places))
+    operands = *problem.rows, candidates, masked, *base, listed
+    return evaluate(_scan, scan_tangent, *operands, omit=omit, interaction=interaction)
 
 
 def _scan(*operands: Operand, omit: bool, interaction: bool) -> PairTests:
-    tests, trusted = _quickly(*operands[:4], omit=omit)
-    rows, (n, p) = (*operands[:2], *operands[4:]), operands[4].value.shape[-2:]
-    options = {"omit": omit, "interaction": interaction}
-    return redo(_carefully, tests, trusted, *rows, scratch=4 * (n + p) * (p + 5), **options)
+    *rows, values, mask, _, base, places = operands
+    (n, p), numbers = rows[0].value.shape[-2:], math.prod(base.value.rows.shape[-2:])
+    scratch = (40 if omit else 4) * numbers + (0 if n < LONG else max(LONG, n // 8) - n)
+    found = run(scan_quickly, values, mask, places, base, scratch=scratch, omit=omit)
+    tests, trusted = jax.tree.map(lambda a: a[..., 0, :], found)
+    options = {"scratch": 4 * (n + p) * (p + 5), "omit": omit, "interaction": interaction}
+    return redo(_carefully, tests, trusted, values, mask, *rows, **options)
 
 
 def _carefully(
@@ -130,25 +123,3 @@ def _carefully(
     status = solution.status & (FAILED | Status.SATURATED.value | Status.PERFECT_FIT.value)
     status = xp.where(aliased, flag(aliased, Status.RANK_DEFICIENT), status)
     return PairTests(estimate, error, xp.where(error > 0, estimate / error, xp.nan), df, status)
-
-
-def _tangent(operands: Any, tangents: Any, tests: PairTests, *, omit: bool, **_: bool) -> PairTests:
-    """That of the quick formulas. A loop of unknown length has no reverse, so gaps go unlisted."""
-    point, change = ([a[0], a[1], ABSENT, a[3]] for a in (operands, tangents))
-    leaves, tree = jax.tree.flatten(point)
-    changes = tree.flatten_up_to(change)  # type: ignore[attr-defined]
-    moving = {i: change for i, change in enumerate(changes) if change is not None}
-
-    def quickly(moved: dict[int, Array]) -> tuple:
-        given = jax.tree.unflatten(tree, [moved.get(i, leaf) for i, leaf in enumerate(leaves)])
-        if jax.tree.leaves(tangents[4]):
-            # As X moves it may stop spanning a constant, so the candidates must keep their origins.
-            base = given[3].value
-            never = base.covariates._replace(centered=base.covariates.centered & False)
-            given[3] = given[3].holding(base._replace(covariates=never))
-        return _quickly(*given, omit=omit)[0][:3]
-
-    found = jax.jvp(quickly, [{i: leaves[i] for i in moving}], [moving])[1]
-    defined = (~xp.isnan(ops.stop_gradient(a)) for a in tests[:3])
-    estimate, stderr, tvalue = (xp.where(d, t, 0) for d, t in zip(defined, found, strict=True))
-    return PairTests(estimate, stderr, tvalue, None, None)
