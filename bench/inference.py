@@ -32,19 +32,36 @@ def anova():
     X, y = hx.add_intercept(np.concatenate([A, B, both], -1)), 50 + a + rng.standard_normal(a.shape)
     terms = {"a": [1, 2], "b": [3, 4, 5], "a:b": range(6, 12)}
 
-    def theirs(X, y):
-        """Like hatrix, it is given the design, and compares nested fits."""
-        main, whole = (sm.OLS(y, X[:, :k]).fit() for k in (6, 12))
-        others = (sm.OLS(y, X[:, columns]).fit() for columns in ([0, 3, 4, 5], [0, 1, 2]))
-        gains = [fit.ssr - main.ssr for fit in others] + [main.ssr - whole.ssr]
-        return fdtrc([2, 3, 6], whole.df_resid, np.divide(gains, [2, 3, 6]) / whole.scale)
+    nested = [[0, 3, 4, 5], [0, 1, 2], range(6), range(12)]
+
+    def tests(rss, rank):
+        """From the four nested fits, on the last axis. A layout may have empty cells."""
+        small, large = [0, 1, 2], [2, 2, 3]
+        df, df_resid = rank[..., large] - rank[..., small], 60 - rank[..., 3:]
+        gain = (rss[..., small] - rss[..., large]) / rss[..., 3:]
+        return fdtrc(df, df_resid, gain * df_resid / df)
+
+    def statsmodels(X, y):
+        fits = [sm.OLS(y, X[:, columns]).fit() for columns in nested]
+        return tests(*np.transpose([(fit.ssr, 60 - fit.df_resid) for fit in fits]))
+
+    def numpy(X, y):
+        gram, cross, found = X.mT @ X, (y[:, None] @ X), []
+        for columns in nested:
+            values, vectors = np.linalg.eigh(gram[:, columns][..., columns])
+            effects, live = (cross[..., columns] @ vectors)[:, 0], values > 1e-9
+            explained = np.sum(effects**2 / np.where(live, values, np.inf), -1)
+            found.append((np.sum(y * y, -1) - explained, live.sum(-1)))
+        return tests(*np.moveaxis(found, 0, -1))
 
     def ours():
         return hx.anova(hx.ols(X, y), terms).pvalue
 
-    full = np.flatnonzero(hx.ols(X, y).rank == 12)
-    check(ours()[full[0]], theirs(X[full[0]], y[full[0]]))
-    others = {"statsmodels loop": loop(theirs, X[full], y[full])}
+    check([ours(), ours()[0]], [tiled(numpy, X, y), statsmodels(X[0], y[0])])
+    others = {
+        "statsmodels loop": loop(statsmodels, X, y),
+        "tiled NumPy": seconds(tiled, numpy, X, y),
+    }
     report("Type II ANOVA, 10,000 layouts of 3 × 4", seconds(ours), others)
 
 

@@ -84,14 +84,28 @@ def term_bases(solution: Solution, plan: tuple[TermTest, ...]) -> tuple[Array, A
     p = solution.inverse.shape[-1]
     width = max(len(c.term) for c in plan)
     pairs = [(c.base, c.term) for c in plan] + [(c.type2_base, c.term) for c in plan]
-    distinct = list(dict.fromkeys(pairs))
-    depth = max(len(base) for base, _ in distinct)
-    order = [[*b, *[p] * (depth - len(b)), *t, *[p] * (width - len(t))] for b, t in distinct]
-    bases = added_bases(solution, np.array(order))[:, :, depth:]
+    # In the order of X, the factor is triangular: each live column adds its own unit vector.
+    distinct = sorted(dict.fromkeys(pairs), key=_in_order)
+    moved = [pair for pair in distinct if not _in_order(pair)]
+    terms = np.array([[*t, *[p] * (width - len(t))] for _, t in distinct[len(moved) :]], int)
+    units = np.eye(p + 1, p)[terms.reshape(-1, width)]
+    bases = xp.where(solution.aliased[:, None, None], 0, units)
+    if moved:
+        size = max(len(b) + len(t) for b, t in moved)
+        order = [[*b, *t, *[p] * (size - len(b) - len(t))] for b, t in moved]
+        rows = [[*range(len(b), len(b) + len(t)), *[size] * (width - len(t))] for b, t in moved]
+        added = xp.pad(added_bases(solution, np.array(order)), ((0, 0), (0, 0), (0, 1), (0, 0)))
+        bases = xp.concatenate([added[:, np.arange(len(moved))[:, None], np.array(rows)], bases], 1)
     tested, marginal = np.split(np.array([distinct.index(pair) for pair in pairs]), 2)
     ranks = dimension(bases)
     ambiguous = ranks[:, tested] < ranks[:, marginal]
     return xp.where(ambiguous[..., None, None], 0, bases[:, tested]), ambiguous
+
+
+def _in_order(pair: tuple[Columns, Columns]) -> bool:
+    """Whether a base and then a term are the first columns of X."""
+    columns = [*pair[0], *sorted(pair[1])]
+    return columns == list(range(len(columns)))
 
 
 def effects_along(estimate: Estimate, bases: Array) -> Array:

@@ -54,7 +54,10 @@ def added_bases(solution: Solution, orders: np.ndarray) -> Array:
     noise = xp.where(solution.aliased, 8 * rank_tolerance() / xp.where(pivots > 0, pivots, 1), 0)
     noise = noise + solution.aliased.any(-1, keepdims=True) * rank_tolerance() / 4 * length(columns)
     columns, noise = xp.pad(columns, ((0, 0), (0, 1), (0, 0))), xp.pad(noise, ((0, 0), (0, 1)))
-    return orthonormalize(columns[:, orders], noise[:, orders])[0]
+    p = columns.shape[-1]
+    reach = orders[orders < p].max() + 1  # the factor is triangular, so the rest is 0
+    basis = orthonormalize(columns[..., :reach][:, orders], noise[:, orders])[0]
+    return xp.pad(basis, ((0, 0), (0, 0), (0, 0), (0, p - reach)))
 
 
 def decorrelate(gram: Array) -> tuple[Array, Array]:
