@@ -58,6 +58,20 @@ def test_a_window_that_cannot_tell_its_columns_apart_gives_nan():
     close(table[:, 1:], [[5, 0.5], [2, 2], *[[np.nan] * 2] * 3])
 
 
+@pytest.mark.parametrize(("window", "least"), [(5, None), (5, 3), (1030, None), ("expanding", 2)])
+def test_estimates_alone_are_those_of_the_whole_fits(window, least, monkeypatch):
+    monkeypatch.setenv("HATRIX_ENGINE", "numpy")
+    rng, t = np.random.default_rng(0), np.arange(1100)
+    data = pd.DataFrame({"g": t > 1060, "x": 1.7e9 + t, "d": 1.0 * (t % 40 < 2), "t": t})
+    data = data.assign(z=data.x + 1e-3 * rng.normal(size=1100), y=rng.normal(size=1100))
+    data.loc[9, "y"] = np.inf
+    options = {"by": "g", "time": "t", "window": window, "min_rows": least}
+    model = hx.lm("y + I(-t) ~ x + d + z", data[::-1], **options)
+    alone = model.coefficients()
+    pd.testing.assert_frame_equal(alone, model.coefficients("stderr")[alone.columns])
+    assert 0 < alone.d.count() < 2200
+
+
 def test_clusters_are_counted_within_each_window(panel):
     data = panel.dropna().assign(month=lambda rows: rows.day.dt.day // 4)
     model = hx.lm("y ~ x", data, by="firm", clusters="month", time="day", window=16, min_rows=8)

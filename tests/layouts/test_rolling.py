@@ -34,6 +34,18 @@ def test_windows_are_separate_fits(window, policy):
         same_fit(fit[k, i], hx.ols(X[k, own], y[k, own], weights=weights, nan_policy=policy), 1e-8)
 
 
+def test_many_stretches_side_by_side(monkeypatch):
+    X, y = realistic(0, (8,), 41, 3)
+    X[0, 10:25, 2], y[1, 18] = 2 * X[0, 10:25, 1], np.inf
+    w = np.random.default_rng(0).uniform(0.5, 2, y.shape) * (np.arange(41) % 9 != 0)
+    w[2, 30], fits = -1, []
+    for engine in ("jax", "numpy"):
+        monkeypatch.setenv("HATRIX_ENGINE", engine)
+        fits.append(hx.ols_rolling(X, y, 4, weights=w, min_rows=3))
+    monkeypatch.setenv("HATRIX_ENGINE", "numpy")
+    same_fit(*fits, 1e-8)
+
+
 @pytest.mark.parametrize("intruder", [1e15, np.nan, np.inf])
 def test_what_has_left_the_window_leaves_no_trace(intruder):
     X, y = realistic(1, (2,), 41, 3)

@@ -2,11 +2,14 @@
 
 import math
 
-from hatrix._execution import ArrayLike, count, require_memory, same_rows
+from hatrix._execution import Array, ArrayLike, count, require_memory, same_rows
 from hatrix._fitting.fit import Fit, Ginv, is_min_norm
 from hatrix._inference.estimate import Estimate
+from hatrix._inference.linear import estimable
+from hatrix._inference.numerics import only
 from hatrix._inference.robust import Clusters, Cov, estimate_with, read_clusters, read_covariance
-from hatrix._layouts import NanPolicy, by_window, each_of, read_problem, solve_rolling
+from hatrix._kernel import Solution
+from hatrix._layouts import NanPolicy, Problem, by_window, each_of, read_problem, solve_rolling
 
 
 def ols_rolling(
@@ -44,20 +47,37 @@ def ols_rolling(
     min_norm, robust = is_min_norm(ginv), read_covariance(cov, clusters, lags)
     same_rows(axis, X=X, y=y, **each_of(clusters, "clusters"))
     problem = read_problem(X, y, weights, offset, nan_policy, axis)
+    size, first, in_use = _windows(problem, window, min_rows, (problem.shape[1] + 2) ** 2)
+    solved = solve_rolling(problem, size, first, in_use, min_norm)
+    estimate = Estimate(solved.value)
+    if robust.kind != "classical":
+        factors = [f.in_windows(size) for f in read_clusters(clusters, problem, robust)]
+        windowed, *codes = by_window(problem, size, *(f.codes for f in factors))
+        factors = [f._replace(codes=cut) for f, cut in zip(factors, codes, strict=True)]
+        estimate = estimate_with(robust, solved, windowed, factors)
+    return Fit(estimate, problem.dtype, ginv, robust.kind)
+
+
+def rolling_coefficients(problem: Problem, window: int | None, min_rows: int | None) -> list[Array]:
+    """`(..., n)` for each column: the `coef` of `ols_rolling` alone, and NaN if not estimable."""
+    size, first, in_use = _windows(problem, window, min_rows, 3 * problem.shape[1])
+    return solve_rolling(problem, size, first, in_use, False, _estimable_coef).value
+
+
+def _estimable_coef(solution: Solution) -> list[Array]:
+    return list(only(estimable(Estimate(solution)), solution.coef).T)
+
+
+def _windows(
+    problem: Problem, window: int | None, min_rows: int | None, numbers: int
+) -> tuple[int, int, int]:
+    """Their size, the row at which the first ends, and the rows that each needs in use."""
     n, p = problem.shape
     size = n if window is None else count("window", window)
     least = (p if window is None else size) if min_rows is None else count("min_rows", min_rows)
     if window is not None and least > size:
         raise ValueError(f"min_rows must be at most window={window}, but got {min_rows}.")
     windows = math.prod(problem.batch) * n
-    nbytes = windows * (p + 2) ** 2 * 8
-    require_memory(nbytes, f"The fits of {windows:,} windows", "Fit fewer series at a time.")
-    in_use = min(p, least) if min_rows is None else least
-    solved = solve_rolling(problem, min(size, n), least, in_use, min_norm)
-    estimate = Estimate(solved.value)
-    if robust.kind != "classical":
-        factors = [f.in_windows(min(size, n)) for f in read_clusters(clusters, problem, robust)]
-        windowed, *codes = by_window(problem, min(size, n), *(f.codes for f in factors))
-        factors = [f._replace(codes=cut) for f, cut in zip(factors, codes, strict=True)]
-        estimate = estimate_with(robust, solved, windowed, factors)
-    return Fit(estimate, problem.dtype, ginv, robust.kind)
+    what = f"The fits of {windows:,} windows"
+    require_memory(8 * windows * numbers, what, "Fit fewer series at a time.")
+    return min(size, n), least, min(p, least) if min_rows is None else least

@@ -10,6 +10,7 @@ import numpy as np
 from hatrix._execution import require_memory
 from hatrix._fitting.fit import Fit
 from hatrix._frames.design import Design
+from hatrix._frames.extras import nw
 from hatrix._frames.sample import Sample
 from hatrix._frames.table import Frame, Repeated, Writer
 
@@ -71,19 +72,28 @@ class Fitted:
 
 
 def tidy(writer: Writer, shape: tuple[int, ...], *parts: Mapping, aligned: bool = False) -> Frame:
-    """Flatten columns that broadcast to `shape`. If `aligned`, its last axis is the input rows."""
+    """Flatten columns that broadcast to `shape`.
+
+    If `aligned`, its last axis is the input rows, and a column may be one of the input's. Arrays
+    may then be handed to the frame without a copy.
+    """
     columns: dict[str, Any] = {}
     size, width = math.prod(shape), sum(map(len, parts))
     require_memory(16 * size * width, f"A frame of {size:,} rows", "Work on fewer models.")
 
+    rows = slice(None) if len(shape) == 1 or not aligned else np.arange(size) % shape[-1]
+
     def flat(column: Any) -> Any:
         if isinstance(column, Repeated):
             return Repeated(column.values, flat(column.positions))
-        return np.broadcast_to(column, shape).flatten()
+        if isinstance(column, nw.Series):
+            return Repeated(column, rows)
+        whole = np.broadcast_to(column, shape)
+        return np.ravel(column) if aligned and np.shape(column) == shape else whole.flatten()
 
     for part in reversed(parts):  # so that a caller's name gives way to one of ours
         columns = {free_name(name, columns): flat(a) for name, a in part.items()} | columns
-    return writer.write(columns, flat(np.arange(shape[-1])) if aligned else None)
+    return writer.write(columns, rows if aligned else None)
 
 
 def free_name(name: str, taken: Container[str]) -> str:

@@ -20,16 +20,19 @@ def order_in_time(table: Table, time: str, groups: Groups | None) -> tuple[np.nd
         keys += groups.codes * np.int64(steps)
         lost = lost | (groups.codes < 0)
     keys[lost] = keys.max(initial=0) + 1 + np.arange(np.count_nonzero(lost))
-    distinct, places = encode(keys, "time")
-    if len(distinct) < len(keys):
-        row = np.argmax(np.bincount(places)[places] > 1)
+    if keys.max(initial=0) > 4 * len(keys):
+        keys = encode(keys, "time")[1]
+    slots = examples(keys, keys.max(initial=0) + 1)  # a sort by counting
+    order = slots[slots >= 0]
+    if len(order) < len(keys):
+        row = np.argmax(slots[keys] != np.arange(len(keys)))
         group = [str(key.iloc[groups.codes[row]]) for key in groups.keys] if groups else []
         raise ValueError(
             f"Several rows{' of the group ' * bool(group)}{', '.join(group)} have {time} = "
             f"{column.iloc[row]}, so they have no order. Drop the repeats, or name the columns "
             "that tell the series apart in by=."
         )
-    return examples(places, len(keys)), ranks < 0
+    return order, ranks < 0
 
 
 def _ranks(column: Series, what: str) -> np.ndarray:

@@ -15,7 +15,7 @@ from hatrix._frames import components
 from hatrix._frames.estimates import Columns
 from hatrix._frames.fitted import Fitted, tidy
 from hatrix._frames.sample import read_numbers, read_offset
-from hatrix._frames.table import Frame, Repeated, Table
+from hatrix._frames.table import Frame, Table
 from hatrix._frames.times import require_same_kind
 
 Interval: TypeAlias = Literal["mean", "observation"]
@@ -104,15 +104,11 @@ def predictions(
     values["estimable"] = ~np.isnan(values["estimate"])
     labels = fitted.group_labels()
     if groups and codes is not None:
-        labels = each_row({name: table.frame.get_column(name) for name in groups.labels})
+        labels = {name: table.frame.get_column(name) for name in groups.labels}
     # A dict has no library of its own.
     writer = fitted.writer._replace(row_index=None) if isinstance(new_data, dict) else table.writer
     responses = fitted.response_labels(estimate.ndim)
     return tidy(writer, estimate.shape, labels, responses, values, aligned=True)
-
-
-def each_row(columns: dict[str, Any]) -> dict[str, Repeated]:
-    return {name: Repeated(column, np.arange(len(column))) for name, column in columns.items()}
 
 
 def diagnostics(fitted: Fitted, dfbetas: bool = False) -> Columns:
@@ -142,6 +138,6 @@ def diagnostics(fitted: Fitted, dfbetas: bool = False) -> Columns:
 
 def diagnostics_frame(fitted: Fitted, dfbetas: bool) -> Frame:
     sample = fitted.sample
-    labels = each_row(sample.groups.columns if sample.groups else {})
+    labels = sample.groups.columns if sample.groups else {}
     parts = labels, fitted.response_labels(2), diagnostics(fitted, dfbetas)
     return tidy(fitted.writer, sample.y.shape, *parts, aligned=True)

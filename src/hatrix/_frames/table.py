@@ -120,8 +120,8 @@ def _from_polars(series: Any) -> Any:
 
 
 def examples(codes: np.ndarray, count: int) -> np.ndarray:
-    """`(count,)`: a row that has each code. Codes of −1 are passed over."""
-    rows = np.empty(count + 1, np.intp)
+    """`(count,)`: a row that has each code, or −1. Codes of −1 are passed over."""
+    rows = np.full(count + 1, -1)
     rows[codes] = np.arange(len(codes))
     return rows[:-1]
 
@@ -216,7 +216,7 @@ class Repeated(NamedTuple):
     """A column of labels, `values[positions]`."""
 
     values: Any
-    positions: np.ndarray
+    positions: Any
 
 
 class Writer(NamedTuple):
@@ -225,7 +225,7 @@ class Writer(NamedTuple):
     backend: Any
     row_index: Any
 
-    def write(self, columns: dict[str, Any], rows: np.ndarray | None = None) -> Frame:
+    def write(self, columns: dict[str, Any], rows: Order | None = None) -> Frame:
         """A frame of flat columns. Given the input `rows` that it describes, it has their index."""
         made = {
             name: self._labels(values) if isinstance(values, Repeated) else values

@@ -49,13 +49,15 @@ class LongTable:
         options = self._options(solve_quickly, self.typical)
         return run(_in_place, *self._whole(), lazy=True, **options)
 
-    def redo_carefully(self, solved: Solution, trusted: Array) -> Solution:
+    def redo_carefully(
+        self, solved: Any, trusted: Array, solver: Callable = solve_carefully
+    ) -> Any:
         if not self.paged:
-            options = self._options(solve_carefully, self.typical)
+            options = self._options(solver, self.typical)
             return redo(_redone, solved, trusted, *self._whole(), **options)
         if trusted.all():
             return solved
-        return self._by_pages(solve_carefully, np.flatnonzero(~trusted), solved)
+        return self._by_pages(solver, np.flatnonzero(~trusted), solved)
 
     def _options(self, solver: Callable, typical: float, models: int = 1) -> dict[str, Any]:
         # A range wastes half a block on average, and each block costs about as much as 16 rows.

@@ -1,13 +1,18 @@
 """Sums over sliding windows, and the derivative of a rolling fit in terms of them."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 from jax import lax
 
-from hatrix._execution import Array, namespace, ops, xp
+from hatrix._execution import Array, Operand, namespace, on_cpu, ops, within, xp
 from hatrix._kernel import Perturbation, Solution, solution_tangent, valid_weights
 from hatrix._layouts.dense import moving_rows
+
+SIDE_BY_SIDE = 32
+"""From this many stretches, a CPU takes one window of each at a time, and solves it while its sums
+are in the cache. With 128 or more, that took about half the time."""
 
 
 def cut(values: Array, axis: int, window: int) -> tuple[Array, Array]:
@@ -26,6 +31,34 @@ def window_sums(before: Array, current: Array, axis: int = 1) -> Array:
     return tails + ops.running_sums(current, axis)
 
 
+def over_windows(
+    terms: Callable[..., Array], solve: Callable, rows: Sequence[Any], origin: Array, due: Array
+) -> Any:
+    """`(b, m, ...)`: `solve(sums, origin, due)` for the windows that end in each of b stretches.
+
+    `rows` are the arguments `(k, b, m)` of `terms`, for the stretches before and for these.
+    `origin` is `(k, b)` and `due` is `(b, m)`. `solve` takes arrays whose last axis is the windows.
+    """
+    if not (ops.FUSES and on_cpu() and origin.shape[1] >= SIDE_BY_SIDE):
+        sums = window_sums(terms(*rows[0]), terms(*rows[1]), axis=2)
+        windows = Operand((xp.moveaxis(sums, 0, -1), origin.T[:, None], due), 2)
+        return within(lambda a: solve(*(b.T for b in a)), windows, scratch=4 * len(origin) ** 2)
+
+    def backward(tail: Array, row: Any) -> tuple[Array, Array]:
+        return tail + terms(*row), tail
+
+    def forward(head: Array, step: Any) -> tuple[Array, Any]:
+        row, tail, due = step
+        head = head + terms(*row)
+        return head, solve(head + tail, origin, due)
+
+    before, current = jax.tree.map(lambda a: xp.moveaxis(a, 2, 0), rows)
+    zeros = xp.zeros_like(terms(*rows[1])[..., 0])
+    tails = ops.scan(backward, zeros, before, reverse=True)[1]
+    solved = ops.scan(forward, zeros, (current, tails, due.T))[1]
+    return jax.tree.map(lambda a: a.swapaxes(0, 1), solved)
+
+
 def window_tangent(
     operands: Any,
     tangents: Any,
@@ -33,7 +66,7 @@ def window_tangent(
     window: int,
     omit: bool,
     min_norm: bool,
-    **options: int,
+    **options: Any,
 ) -> Solution:
     """The kernel's `Perturbation`, from window sums of how each row's cross-products change.
 
