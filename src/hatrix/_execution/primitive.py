@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.extend import core
+from jax.interpreters import ad, batching, mlir, partial_eval
 
 from hatrix._execution.dtypes import is_inexact, store, widen
 from hatrix._execution.engine import jax_engine
@@ -105,6 +105,13 @@ def call(step: Step, *arrays: Any) -> list[Any]:
 def step_of(equation: Any) -> Step | None:
     """The step that an equation of a trace calls, if it is one of hatrix's."""
     return equation.params["step"] if equation.primitive is _primitive else None
+
+
+def without_constants(trace: core.ClosedJaxpr) -> core.Jaxpr:
+    """The same steps, which take the constants as their first arguments."""
+    inputs = [*trace.constvars, *trace.invars]
+    origin = trace.debug_info.with_unknown_names()
+    return core.Jaxpr([], inputs, trace.outvars, trace.eqns, trace.effects, origin)
 
 
 def merged(flags: Flags, chosen: Sequence[Any], others: Sequence[Any]) -> list[Any]:
@@ -216,10 +223,14 @@ def _transpose(cotangents: Sequence[Any], *arrays: Any, step: Step) -> list[Any]
         return [None] * len(arrays)
     transposed = _Transposed(step, linear, given, tuple(a.aval for a in where(linear, arrays)))
     found = call(transposed, *where(linear, arrays, False), *where(given, cotangents))
+    # XLA would compute with a cotangent that is all zeros, so say which those are.
+    types = (a.aval if flag else jax.typeof(a) for flag, a in zip(linear, arrays, strict=True))
+    used = partial_eval.dce_jaxpr(without_constants(step.traced(*types)), given)[1][-len(arrays) :]
+    found = [a if flag else None for flag, a in zip(where(linear, used), found, strict=True)]
     return merged(linear, found, [None] * len(arrays))
 
 
-_primitive = Primitive("hatrix")
+_primitive = core.Primitive("hatrix")
 _primitive.multiple_results = True
 _primitive.def_impl(lambda *arrays, step: step.eagerly(*arrays))
 _primitive.def_abstract_eval(lambda *types, step: step.result_types(*types))

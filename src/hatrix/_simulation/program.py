@@ -14,9 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from hatrix._execution import tile_bytes
+from hatrix._execution import on_cpu, tile_bytes
 from hatrix._execution.ledger import account
-from hatrix._execution.primitive import rehearsing
+from hatrix._execution.primitive import rehearsing, without_constants
 from hatrix._simulation.pieces import Pieces, compile_tile
 from hatrix._simulation.traces import (
     digest,
@@ -24,11 +24,9 @@ from hatrix._simulation.traces import (
     nbytes,
     outline,
     with_flat_draws,
-    without_constants,
     work,
 )
 
-_LARGEST_TILE = 1 << 16
 _NUMPY_TILE = 1 << 10  # on fewer replicates, NumPy's calls cost more than its arithmetic
 
 
@@ -64,7 +62,9 @@ class Program:
         self.result_bytes = sum(map(nbytes, leaves))
         self.largest, random = follow(trace, {closed.invars[1]})
         self.is_random = any(random)
-        self.fitting = max(1, tile_bytes() // (2 * self.largest + self.result_bytes + 1))
+        # A GPU launches some 70 kernels for a tile, and its draws are all that it must hold.
+        room, each = tile_bytes(resident=1 << 30), 2 * self.largest + self.result_bytes + 1
+        self.most = _round_down(min(room // each, 1 << 16 if on_cpu() else 1 << 20))
 
     def unflatten(self, leaves: Sequence[Any]) -> Any:
         """Results as the replicate returns them. A dict keeps its order, which JAX would sort."""
@@ -92,7 +92,7 @@ class Program:
         """A power of two that keeps a tile in cache, and leaves several tiles to share out."""
         least = 1 if whole or self._is_dear(_NUMPY_TILE) else _NUMPY_TILE
         wanted = max(self.width(reps), _round_up(reps // 8), least)
-        return min(_round_down(self.fitting), _LARGEST_TILE, wanted)
+        return min(self.most, wanted)
 
     def width(self, reps: int) -> int:
         """How many replicates compiled code takes at a time: a power of two.
@@ -100,11 +100,11 @@ class Program:
         So that a pilot compiles what the real study needs, `reps` has a say only where replicates
         are so dear that padding would cost more than compiling again.
         """
-        most = min(_round_down(self.fitting), _LARGEST_TILE)
         # On a CPU: a few milliseconds of work, which hides the cost of a call, or else 256.
-        wanted = min(most, _round_down(max(int(2 * tile_bytes() / self._work), tile_bytes() >> 15)))
+        wanted = _round_down(max(int(2 * tile_bytes() / self._work), tile_bytes() >> 15))
+        wanted = min(self.most, wanted) if on_cpu() else self.most
         if self._is_dear(wanted):
-            return min(most, _round_up(min(reps, max(64, reps // 8))))
+            return min(self.most, _round_up(min(reps, max(64, reps // 8))))
         return wanted
 
     def _is_dear(self, reps: int) -> bool:

@@ -182,7 +182,7 @@ def _traced(
 
     def run(program: Program, numbers: tuple) -> list[jax.Array]:
         # Equal tiles need one trace, where a remainder would need a second.
-        tiles = math.ceil(len(reps) / (batch_size or program.fitting))
+        tiles = math.ceil(len(reps) / (batch_size or program.most))
         size = math.ceil(len(reps) / tiles)
         last = np.uint32(len(reps) - 1)
         indices = np.uint32(reps.start) + jnp.minimum(lax.iota(jnp.uint32, tiles * size), last)

@@ -26,13 +26,6 @@ _ROUNDS = 100  # taken for a loop whose trace does not say how many it makes
 _dtype_name = functools.cache(str)  # NumPy takes microseconds, and a trace has many values
 
 
-def without_constants(trace: core.ClosedJaxpr) -> core.Jaxpr:
-    """The same steps, which take the constants as their first arguments."""
-    inputs = [*trace.constvars, *trace.invars]
-    origin = trace.debug_info.with_unknown_names()
-    return core.Jaxpr([], inputs, trace.outvars, trace.eqns, trace.effects, origin)
-
-
 def outline(trace: core.Jaxpr | core.ClosedJaxpr) -> tuple:
     """What decides the compiled code, as a hashable value. Inner traces count by identity."""
     places: dict[core.Var, int] = {}
