@@ -104,6 +104,18 @@ ARRAY = re.compile(r"[a-z]+?(\d*)\[([\d,]*)\](?:\{(\d+))?")
 LINE = re.compile(r"\s+(?:ROOT )?%(\S+) = (.*?) ([a-z][\w-]*)\((.*?)\)(?:,|$)")
 FREE = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "after-all"}
 PARTIAL = {"slice", "dynamic-slice", "gather"}
+# Within a kernel, these are computed only at the places that later steps ask for.
+ELEMENTWISE = {
+    "bitcast",
+    "convert",
+    "select",
+    "compare",
+    "add",
+    "subtract",
+    "multiply",
+    "and",
+    "not",
+}
 
 
 def size(type):
@@ -186,7 +198,7 @@ class Program:
                     run = innermost(user.type)
                     wasted = min(innermost(type), max(run, 32)) / run
                     total += share(name) * size(user.type) / size(type) * max(wasted, 1)
-                elif user.op in ("bitcast", "convert"):
+                elif user.op in ELEMENTWISE:
                     total += share(name)
                 elif not (first and user.op == "dynamic-update-slice"):
                     total += 1

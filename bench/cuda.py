@@ -94,7 +94,7 @@ def study(name, fit, dtype):
 
     with compiling_for(cpu=False):
         traced = program.Program(replicate, ())
-        size = traced.tile_size(2_000_000, True)
+        size = traced.width(2_000_000)
         compiled = program._compile(traced.code, size, card(name))
     return figures(compiled, size * 600 * jnp.dtype(dtype).itemsize)
 
