@@ -1,5 +1,7 @@
 """A large batch takes one pass, little scratch, and few kernels and round trips."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import pytest
@@ -22,14 +24,21 @@ def test_the_counts_of_a_program_that_is_known():
     assert 8 <= found.launches <= 25
 
 
+def test_a_gradient_reads_the_rows_once_more():
+    gradient = jax.grad(lambda X, y: hx.ols(X, y).stderr.sum(), (0, 1))
+    with jax.enable_x64(False):
+        shapes = ((10**6, 100, 3), "float32"), ((10**6, 100), "float32")
+        assert figures(compile_for("A100", gradient, *shapes)).passes <= 2.2
+
+
 @pytest.mark.parametrize(
     ("function", "shapes", "passes"),
     [
         (hx.ols, [(10**6, 100, 5), (10**6, 100)], 1.3),
-        # A sort reads the labels too.
-        (lambda *rows: hx.ols_groups(*rows, 10**6), [(4 * 10**7, 5), *[(4 * 10**7,)] * 2], 1.7),
+        (lambda *rows: hx.ols_groups(*rows, 10**6), [(4 * 10**7, 5), *[(4 * 10**7,)] * 2], 1.1),
+        (functools.partial(hx.ols, nan_policy="omit"), [(200, 3), (2 * 10**6, 200)], 1.2),
     ],
-    ids=["own designs", "groups"],
+    ids=["own designs", "groups", "gaps"],
 )
 def test_a_million_models(function, shapes, passes):
     arguments = zip(shapes, ["float32", "float32", "int32"], strict=False)

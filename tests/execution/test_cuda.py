@@ -98,6 +98,24 @@ def test_a_gpus_choices_give_the_right_answers_on_a_cpu(p, monkeypatch):
         close((fit.coef[i], fit.stderr[i]), (np.array(coef, float), np.array(stderr, float)), 1e-8)
 
 
+def test_a_gpus_choices_for_gaps_groups_and_gradients_agree_with_a_cpus():
+    X, y = realistic(1, (3,), 40, 3)
+    late, codes = np.where(np.arange(40) < [[0], [3], [20]], np.nan, y + 1e4), np.arange(40) % 3
+
+    def results(X, y):
+        def loss(X, y):
+            fit = hx.ols(X, y, weights=1.0 + codes)
+            return fit.coef.sum() + fit.stderr.sum() + fit.rss.sum() + fit.r2.sum()
+
+        fits = hx.ols(X[0], late + y, nan_policy="omit"), hx.ols_groups(X[0], y, codes)
+        return jax.grad(loss, (0, 1))(X, y), [(fit.coef, fit.stderr) for fit in fits]
+
+    with pytest.MonkeyPatch.context() as patch, compiling_for(cpu=False):
+        patch.setattr(primitive, "compiling_for", lambda cpu: compiling_for(cpu=False))
+        found = jax.jit(results)(X, y)
+    close(found, results(X, y), 1e-8)
+
+
 def test_a_device_may_not_report_its_memory(monkeypatch):
     device = SimpleNamespace(platform="gpu", memory_stats=lambda: None)
     monkeypatch.setattr(hardware, "local_devices", lambda: [device])

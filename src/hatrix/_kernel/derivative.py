@@ -14,10 +14,11 @@ The rule uses only the rows and the solution itself, so it can be differentiated
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
-from hatrix._execution import Array, ops, xp
-from hatrix._kernel.columns import FUSED, column_products, finite, is_narrow, row_products
+from hatrix._execution import Array, on_cpu, ops, precision, xp
+from hatrix._kernel.columns import FUSED, column_products, finite, is_fused, is_narrow, row_products
 from hatrix._kernel.limits import rank_tolerance
 from hatrix._kernel.rows import Block
 from hatrix._kernel.solution import Solution
@@ -55,12 +56,16 @@ def valid_weights(rows: Block, change: Array | None) -> tuple[Array, Any]:
     return xp.where(valid, weights, 0), None if change is None else xp.where(valid, change, 0)
 
 
+def _itself(values: Array) -> Array:
+    return values
+
+
 def dense_perturbation(
     rows: Block,
     changes: Block,
     solution: Solution,
-    total: Callable[[Array], Array] = lambda sums: sums,
-    spread: Callable[[Array], Array] = lambda values: values,
+    total: Callable[[Array], Array] = _itself,
+    spread: Callable[[Array], Array] = _itself,
 ) -> Perturbation:
     """The perturbation of blocks `(..., m, p)`, for `changes` in which None means zero.
 
@@ -114,7 +119,7 @@ def dense_perturbation(
         parts = [] if dX is None else [dX if w is None else w[..., None] * dX]
         parts = parts + ([] if dw is None else [dw[..., None] / 2 * X])
         half_gram = total(_moved_gram(X, sum(parts[1:], parts[0])))
-    return Perturbation(
+    change = Perturbation(
         total(_moved_sums(X, moved)),
         tilt,
         add_up(squared),
@@ -123,6 +128,33 @@ def dense_perturbation(
         half_gram,
         log_weight,
     )
+    if on_cpu() or dX is None or dw is not None or total is not _itself:
+        return change
+    if not is_fused(X.shape[-1]) or not dX.shape[:-1] == y.shape == dy.shape == e.shape:
+        return change
+    return change._replace(**_in_one_pass(rows._replace(X=X, weights=w), changes, coef, scale))
+
+
+def _in_one_pass(rows: Block, changes: Block, coef: Array, scale: Array) -> dict[str, Array]:
+    """What coefficients and their errors need, from [X y]ᵀW d[X y].
+
+    Each column of the gradient is then a combination of those of [X y], and a GPU writes them all
+    in one kernel. Without the barrier, it would read the rows for X and again for y.
+    """
+    dy = xp.zeros_like(rows.y) if changes.y is None else changes.y
+    moves = [a.astype(precision()) for a in (*xp.unstack(changes.X, axis=-1), dy)]
+    moves = [a.astype(float) for a in jax.lax.optimization_barrier(moves)]
+    moves = moves if rows.weights is None else [rows.weights * a for a in moves]
+    columns = *xp.unstack(rows.X, axis=-1), finite(rows.y)
+    products = xp.stack([xp.stack([(a * d).sum(-1) for d in moves], -1) for a in columns], -2)
+    e = xp.concatenate([-coef, 1 / scale], -1)
+    moved = row_products(products, e)
+    return {
+        "score": moved[..., :-1],
+        "tilt": column_products(products[..., :-1], e),
+        "rss": 2 * xp.sum(e * moved, -1),
+        "half_gram": products[..., :-1, :-1],
+    }
 
 
 # With few columns, each product below is written so that its transpose is elementwise. Reverse mode

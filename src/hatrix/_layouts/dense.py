@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import numpy as np
 
 from hatrix._execution import (
@@ -80,8 +81,25 @@ def solve_batch(
     return solved._replace(**{name: getattr(design, name) for name in DESIGN_FIELDS})
 
 
+class _GappedRows(DenseRows):
+    """One design, and responses whose origins are sought in their first rows alone.
+
+    On a GPU, a search of all rows is a pass of its own. A response that starts late gets origin 0,
+    and is read again if that costs it digits.
+    """
+
+    def __init__(self, read: Callable, span: int) -> None:
+        super().__init__(lambda: read_block(*read(), omit=True), span)
+        self.head = read_block(*jax.tree.map(lambda a: a[:, :16], read()), omit=True)
+
+    def origin(self) -> tuple[Array, Array]:
+        return super().origin()[0], self.head.origin()[1]
+
+
 def _rows(read: Callable, omit: bool) -> Rows:
     _, n, p = read()[0].shape
+    if omit and not on_cpu() and len(read()[0]) == 1 < len(read()[1]) and partitions(read()) == 1:
+        return _GappedRows(read, n)
     if n <= TALL or partitions(read()) > 1 or not on_cpu():
         return DenseRows(lambda: read_block(*read(), omit=omit), n)
     if ops.FUSES and read_block(*read()).models == 1:  # in blocks, XLA spreads it over the cores

@@ -87,7 +87,13 @@ class LongTable:
         firsts = (np.arange(members, dtype=np.int32) * n).reshape(*self.batch, 1)
         order = Operand(None if self.order is None else self.order + firsts, len(self.batch))
         ranges = (arrays.broadcast_to(a, self.shape) for a in (self.start + firsts, self.count))
-        return [*map(stacked, [*self.rows, order]), *(Operand(a, a.ndim) for a in ranges)]
+        *columns, order = map(stacked, [*self.rows, order])
+        if order.value is not None and not on_cpu():  # its scattered reads are then made once
+            columns = [
+                c.map(lambda a: arrays.take(a, order.value, 0, mode="clip")) for c in columns
+            ]
+            order = Operand(None)
+        return [*columns, order, *(Operand(a, a.ndim) for a in ranges)]
 
     def _by_pages(self, solver: Callable, chosen: np.ndarray, results: Any = None) -> Any:
         """Solve for the ranges at these flat positions, and put that among the `results`."""
