@@ -6,7 +6,7 @@ import reference
 
 import hatrix as hx
 from hatrix._inference import absorbed as covariances
-from hatrix._layouts import absorbed, effects
+from hatrix._layouts import effects
 
 N = 90
 
@@ -146,9 +146,7 @@ def test_gradients_under_jit_with_traced_labels():
 def test_what_is_out_of_reach_is_refused_with_the_remedy():
     rng, row = np.random.default_rng(0), np.arange(8000)
     X, y, factors = rng.normal(size=(8000, 1)), rng.normal(size=8000), [row // 8, row % 1000]
-    fit = hx.ols(X, y, absorb=factors, clusters=row // 8)
-    with pytest.raises(ValueError, match='or pass cov="cluster"'):
-        hx.ols(X, y, absorb=factors, cov="CR2", clusters=row // 8)
+    fit = hx.ols(X, y, absorb=factors)
     with pytest.raises(ValueError, match='Pass cov="HC1"'):
         hx.ols(X, y, absorb=factors, cov="HC3")
     with pytest.raises(ValueError, match="needs the absorbed effects"):
@@ -157,9 +155,8 @@ def test_what_is_out_of_reach_is_refused_with_the_remedy():
         hx.ols(X, y, absorb=np.column_stack(factors))
 
 
-def test_the_rank_of_large_factors_that_share_effects(monkeypatch):
+def test_the_rank_of_large_factors_that_share_effects():
     """Trade between countries, with exporter-year, importer-year and pair effects."""
-    monkeypatch.setattr(absorbed, "can_expand", lambda factors: False)
     rng, (i, j, t) = np.random.default_rng(0), np.indices((6, 5, 4)).reshape(3, -1)
     X, y = rng.normal(size=(120, 1)), rng.normal(size=120)
     weights = np.stack([i >= 0, i != j, (i != 0) & (t != 2)])
@@ -168,11 +165,76 @@ def test_the_rank_of_large_factors_that_share_effects(monkeypatch):
     assert hx.ols(X, y, weights=weights, absorb=factors).rank.tolist() == ranks
 
 
-def test_few_unequal_clusters_across_too_many_levels(monkeypatch):
-    rng, (firm, day) = np.random.default_rng(0), np.indices((20, 12)).reshape(2, -1)
-    state = np.repeat(np.arange(6), [1, 1, 1, 2, 3, 12])[firm]
-    X = (rng.normal(size=(6, 12))[state, day] + 0.3 * rng.normal(size=240))[:, None]
-    Y = rng.normal(size=(2000, 240)) + rng.normal(size=(2000, 6, 12)).cumsum(-1)[:, state, day] / 2
-    monkeypatch.setattr(covariances, "can_expand", lambda factors: False)
-    fit = hx.ols(X, Y, absorb=[firm, day], clusters=state, weights=(1 + day % 2) * (firm != 19))
-    assert fit.cov_type == "CR2" and 0.03 < np.mean(fit.pvalue < 0.05) < 0.075
+def test_the_rank_of_factors_that_depend_on_each_other_only_together():
+    """Age, period and cohort in each of four regions, and sparse factors without a pattern."""
+    rng = np.random.default_rng(0)
+    X, y, weights = rng.normal(size=(N, 1)), rng.normal(size=N), rng.uniform(size=(12, N)) > 0.15
+    region, (age, period) = 10 * rng.integers(0, 4, N), rng.integers(0, 4, (2, N))
+    cohorts = [region + age, region + period, region + age + period]
+    for factors in cohorts, [*cohorts, age * period], list(rng.integers(0, 30, (3, N))):
+        ranks = [np.linalg.matrix_rank(with_dummies(X, factors)[used]) for used in weights]
+        assert hx.ols(X, y, weights=weights, absorb=factors).rank.tolist() == ranks
+
+
+def test_the_rank_of_many_cohorts():
+    region, age, period = np.indices((500, 4, 5)).reshape(3, -1)
+    factors = [10 * region + a for a in (age, period, period - age + 3)]
+    X, y = np.random.default_rng(0).normal(size=(2, len(age)))
+    assert hx.ols(X[:, None], y, absorb=factors).rank == 500 * (4 + 5 + 8 - 3) + 1
+
+
+def treated_firms(firms, days, kept=0.8):
+    rng, (firm, day) = np.random.default_rng(0), np.indices((firms, days)).reshape(2, -1)
+    firm, day = np.array([firm, day])[:, rng.uniform(size=len(day)) < kept]
+    X = np.c_[rng.normal(size=len(day)) * np.exp(np.sin(firm)), (firm < 2) * (day > days / 2)]
+    return X, firm, day, rng
+
+
+@pytest.mark.parametrize("way", ["factored", "solved", "expanded"])
+def test_each_exact_way_to_cr2(way, monkeypatch):
+    monkeypatch.setattr(covariances, "_way", lambda *_: way)
+    X, firm, day, rng = treated_firms(7, 14)
+    X = np.c_[X, (firm == 5) * (day > 3)]  # which one cluster alone determines
+    y, factors = rng.normal(size=len(X)), [firm, day, rng.integers(0, 4, len(X))]
+    options = {"clusters": np.minimum(firm, 5), "weights": rng.uniform(0.2, 3, (2, len(X)))}
+    options["weights"][1, firm == 6] = 0
+    fit = hx.ols(X, y, absorb=factors, **options)
+    same(fit, hx.ols(with_dummies(X, factors), y, **options), rtol=1e-7)
+    assert np.isnan(fit.stderr).tolist() == [[False, False, True]] * 2
+
+
+@pytest.mark.parametrize("way", ["factored", "solved"])
+def test_gradients_of_cr2_across_clusters(way, monkeypatch):
+    monkeypatch.setattr(covariances, "_way", lambda *_: way)
+    X, firm, day, rng = treated_firms(5, 8, 0.9)
+    at = X, rng.normal(size=len(X)), rng.uniform(0.5, 2, len(X))
+
+    def loss(X, y, w):
+        fit = hx.ols(X, y, weights=w, absorb=[firm, day], clusters=firm)
+        return fit.stderr[0] + fit.df[0]
+
+    slopes, steps = jax.jit(jax.grad(loss, (0, 1, 2)))(*at), [rng.normal(size=a.shape) for a in at]
+    ahead, behind = (
+        loss(*(a + h * s for a, s in zip(at, steps, strict=True))) for h in (1e-5, -1e-5)
+    )
+    np.testing.assert_allclose(sum(map(np.vdot, slopes, steps)), (ahead - behind) / 2e-5, 1e-5)
+
+
+def test_few_clusters_across_many_levels_hold_their_size():
+    X, firm, day, rng = treated_firms(6, 700)
+    Y = rng.normal(size=(2000, len(X)))
+    fit = hx.ols(X, Y, absorb=[firm, day], clusters=firm)
+    assert np.all(np.mean(fit.pvalue < 0.05, 0) < 0.06)
+
+
+@pytest.mark.parametrize("workers", [False, True])
+def test_the_approximation_for_many_clusters_and_levels(workers, monkeypatch):
+    X, firm, other, rng = treated_firms(40, 15)
+    if workers:  # who each have two jobs
+        other = rng.permutation(len(X)) // 2
+    y = rng.normal(size=len(X))
+    exact = hx.ols(X, y, absorb=[firm, other], clusters=firm)
+    monkeypatch.setattr(covariances, "_way", lambda *_: "shares")
+    fit = hx.ols(X, y, absorb=[firm, other], clusters=firm)
+    np.testing.assert_allclose(fit.stderr, exact.stderr, 0.03 if workers else 0.002)
+    assert np.all((0.5 * exact.df < fit.df) & (fit.df < 1.05 * exact.df))

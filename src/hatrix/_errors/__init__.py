@@ -5,7 +5,7 @@ only that fit's orthonormal basis and residuals.
 """
 
 from hatrix._errors.autoregressive import AR1
-from hatrix._errors.columns import Columns, empty_columns, join, pick, read_columns, root_of
+from hatrix._errors.columns import Columns, empty_columns, join, read_columns, root_of
 from hatrix._errors.compose import compose
 from hatrix._errors.custom import CustomErrors
 from hatrix._errors.factor import filled, inverse_factor, product
@@ -40,7 +40,6 @@ __all__ = [
     "join",
     "known_factor",
     "maximize",
-    "pick",
     "product",
     "read_columns",
     "read_matrix",

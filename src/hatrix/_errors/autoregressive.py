@@ -13,7 +13,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from hatrix._errors.columns import Columns, Pool, pick, pool
+from hatrix._errors.columns import Columns, Pool, pool
 from hatrix._errors.structure import (
     Errors,
     Report,
@@ -30,7 +30,7 @@ from hatrix._errors.structure import (
 )
 from hatrix._execution import Array, ArrayLike, namespace, ops, precision, xp
 from hatrix._kernel import finite
-from hatrix._layouts import Problem, encode
+from hatrix._layouts import Problem, encode, pick
 
 FINEST = 15  # the most steps of a grid of times in the smallest gap
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hatrix._execution import Array, Tree, ops, xp
-from hatrix._kernel import Block, Solution, column_products, fitted_rows, total, trailing
+from hatrix._kernel import Block, Solution, column_products, fitted_rows, total
 
 
 class Columns(NamedTuple):
@@ -106,10 +106,3 @@ def pool(columns: Columns, classes: Array | None = None, count: int = 0) -> Pool
     split = member[..., None] * Q[:, :, None]
     top, side = ops.einsum("bnci,bnj->bcij", split, Q), ops.einsum("bnci,bn->bci", split, e)
     return Pool(None, bordered(top, side, ops.einsum("bnc,bn->bc", member, e * e)))
-
-
-def pick(values: Array, index: Array) -> Array:
-    """`(b, k, ...)`: each model's `values (b, n, ...)` at its `index (b, k)`."""
-    if len(index) == 1:
-        return values[:, index[0]]
-    return xp.take_along_axis(values, trailing(index, values.ndim), 1)

@@ -11,12 +11,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hatrix._errors.columns import Columns, join, pick
+from hatrix._errors.columns import Columns, join
 from hatrix._errors.factor import TINY, inverse_factor, log_determinant, product
 from hatrix._errors.lone import Lone, lone_term
 from hatrix._errors.structure import Errors, Report, Search, Summary, mean_over
 from hatrix._execution import Array, Tree, ops, static, xp
 from hatrix._kernel import finite, over_triangle, rank_tolerance, row_products
+from hatrix._layouts import pick
 
 
 class Term(Tree):

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from hatrix._errors import RandomEffects, join, pick, read_numbers
+from hatrix._errors import RandomEffects, join, read_numbers
 from hatrix._execution import (
     Array,
     ArrayLike,
@@ -25,7 +25,7 @@ from hatrix._inference import linear, summaries
 from hatrix._inference.batch import apply, beside, linear_rows
 from hatrix._inference.estimate import Estimate
 from hatrix._inference.numerics import only, positive
-from hatrix._layouts import encode
+from hatrix._layouts import encode, pick
 
 
 class MixedFit(Fit):

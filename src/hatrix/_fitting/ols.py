@@ -77,7 +77,7 @@ def ols(
     labels = read_clusters(clusters, problem, robust)
     if factors := read_absorbed(absorb, problem):
         problem, solved = solve_absorbed(problem, factors, min_norm)
-        absorbed = for_covariance(robust, cov is not None, solved, problem, factors, labels)
+        absorbed = for_covariance(robust, solved, problem, factors, labels)
     else:
         solved, absorbed = solve(problem, min_norm=min_norm), ABSENT
     estimate = estimate_with(robust, solved, problem, labels, absorbed)

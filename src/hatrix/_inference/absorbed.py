@@ -1,32 +1,42 @@
 """What each robust covariance must know of absorbed effects to be that of the dummy regression."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from hatrix._execution import ABSENT, Array, Operand, ops, prepare, xp
-from hatrix._inference.clusters import Crossing
+from hatrix._inference.crossing import adjust
+from hatrix._inference.hats import Factored, Shares, Solved
 from hatrix._inference.numerics import positive
 from hatrix._inference.robust import Robust
 from hatrix._inference.rows import leverages, prepare_on_rows
 from hatrix._kernel import Block, Solution, orthonormal_basis
-from hatrix._layouts import Factor, Levels, Problem, can_expand, crossed, design_of, expanded
-from hatrix._layouts.effects import usable
+from hatrix._layouts import (
+    Factor,
+    Levels,
+    Problem,
+    by_level,
+    can_expand,
+    crossed,
+    design_of,
+    dummies_of,
+    expanded,
+    has_cells,
+)
+
+FEW_CLUSTERS = 16
+"""Up to this many, CR2 is exact whatever it costs, which is still linear in the rows."""
 
 
 def for_covariance(
     robust: Robust,
-    chosen: bool,
     solved: Operand,
     problem: Problem,
     factors: Sequence[Factor],
     clusters: Sequence[Factor],
 ) -> Operand:
-    """The `absorbed` of `estimate_with`.
-
-    Unless CR2 was `chosen` by name, it is approximated where it is out of reach.
-    """
+    """The `absorbed` of `estimate_with`."""
     rows = Problem(problem.X, weights=problem.weights)
     if robust.kind == "CR2":
         if any(factor.fixed is None for factor in (*factors, *clusters)):
@@ -34,19 +44,7 @@ def for_covariance(
                 "With absorb, CR2 needs labels (n,) that are not traced. Close over them, or pass "
                 'cov="cluster".'
             )
-        # A factor within the clusters changes nothing. Others tie the clusters' residuals together.
-        nested = [factor for factor in factors if _is_nested(factor, clusters[0])]
-        across = [factor for factor in factors if all(factor is not f for f in nested)]
-        if can_expand(across):
-            return expanded(rows, across, nested) if across else ABSENT
-        if chosen:
-            raise ValueError(
-                f"CR2 needs a column for each of the {sum(f.size for f in across):,} absorbed "
-                "levels that cut across the clusters, which are too many. Leave cov out for "
-                'an approximation, or pass cov="cluster".'
-            )
-        codes = [f.codes for f in (*across, *(crossed(f, clusters[0]) for f in across))]
-        return prepare(_crossing, problem.weights, *codes, counts=tuple(f.size for f in across))
+        return _for_cr2(design_of(solved), rows, factors, clusters[0])
     if robust.kind == "cluster":
         both = [*factors, *clusters[:2]]
         counts = tuple(factor.size for factor in factors)
@@ -71,16 +69,51 @@ def _is_nested(factor: Factor, clusters: Factor) -> bool:
     return bool(np.all(owners[levels] == labels))
 
 
-def _crossing(weights: Any, *codes: Array, counts: tuple[int, ...]) -> Crossing:
-    """From the codes of each factor, and then those of its cells with the clusters."""
-    w: Any = xp.ones(codes[0].shape) if weights is None else usable(weights)
-    cells, gains = codes[len(counts) :], []
-    for own, cell, count in zip(codes, cells, counts, strict=False):
-        both = Levels(own, count), Levels(cell, w.shape[-1])
-        whole, part = (positive(levels.at_rows(levels.sums(w))) for levels in both)
-        left = 1 - part / whole
-        gains.append(w / part * (xp.where(left > 1e-9, left, 1) ** -0.5 - 1))
-    return Crossing(cells, tuple(gains))
+def _for_cr2(
+    design: Operand, rows: Problem, factors: Sequence[Factor], clusters: Factor
+) -> Operand:
+    """A factor within the clusters changes nothing. Others tie the clusters' residuals together."""
+    nested = [factor for factor in factors if _is_nested(factor, clusters)]
+    across = [factor for factor in factors if all(factor is not f for f in nested)]
+    if not across:
+        return ABSENT
+    way = _way(across, nested, clusters.size, *rows.shape)
+    if way == "expanded":
+        return expanded(rows, across, nested)
+    if way == "solved":
+        hat = dummies_of(rows.weights, factors)
+        hat = hat.holding(Solved(hat.value))
+    else:
+        both = [dummies_of(rows.weights, own) if own else ABSENT for own in (across, nested)]
+        if way == "shares":
+            cells = [_cells(across, clusters)] * 2
+            if nested and nested[0].size != clusters.size:
+                cells[1] = _cells(across, nested[0])
+            both += cells
+        hat = prepare(Factored.of if way == "factored" else Shares.of, *both)
+    labels = clusters.codes.value.ravel()
+    tables = by_level(labels, clusters.size)
+    places = np.argsort(np.concatenate([labels[table[:, 0]] for table in tables])).astype(np.int32)
+    return prepare_on_rows(adjust, design, rows, Operand(places[labels]), Operand(tables), hat)
+
+
+def _way(
+    across: Sequence[Factor], nested: Sequence[Factor], clusters: int, n: int, p: int
+) -> Literal["factored", "solved", "expanded", "shares"]:
+    """An exact way that takes seconds at a million rows, or else the approximation."""
+    levels, sizes = sum(f.size for f in across), [f.size for f in (*across, *nested)]
+    table = levels * max(levels, clusters, *(f.size for f in nested))
+    fits = table <= min(8 * n + (1 << 20), 1 << 30) and table * levels <= 1 << 33
+    if fits and len(nested) < 2 and levels <= 32 * clusters:
+        return "factored"
+    solving = clusters * (sizes[0] * sizes[1] // 16 + sum(sizes) if has_cells(sizes, n) else n)
+    if clusters <= FEW_CLUSTERS or (solving <= 1 << 22 and clusters * p <= 1024):
+        return "solved"
+    return "expanded" if can_expand(across) else "shares"
+
+
+def _cells(factors: Sequence[Factor], other: Factor) -> Operand:
+    return Operand(tuple(crossed(factor, other).codes.value.ravel() for factor in factors))
 
 
 def _counted(weights: Any, *codes: Array, counts: tuple[int, ...]) -> Array:

@@ -12,12 +12,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from hatrix._errors import join
 from hatrix._execution import Array, ops, xp
+from hatrix._inference.crossing import Adjusted
 from hatrix._inference.hypotheses import dimension
 from hatrix._inference.numerics import positive, root
 from hatrix._inference.roots import inverse_root
 from hatrix._inference.sandwich import Meat, Sandwich, mixed, sandwich
-from hatrix._inference.satterthwaite import Long, Pooled, Separate, Short, pool, products
+from hatrix._inference.satterthwaite import Long, Pairs, Sampling, Separate, Short, pool, products
 from hatrix._kernel import (
     Block,
     Solution,
@@ -33,27 +35,8 @@ Sizes = tuple[tuple[int, int], ...]
 """The `size` and `most` of each `Factor`."""
 
 
-class Crossing(NamedTuple):
-    """Absorbed factors that cut across the clusters, with too many levels to write out.
-
-    If a level has the share s of its weight in one cluster, its dummy alone would make CR2 multiply
-    the mean residual of that cell by (1 − s)^(−1/2). That is done for each factor in turn, and the
-    design's own adjustment follows. The df are those of the design.
-    """
-
-    cells: tuple[Array, ...]
-    gains: tuple[Array, ...]
-    """`(b, m)`: the multiple of its cell's summed pulls that each row gains."""
-
-    def adjusted(self, pulls: Array) -> Array:
-        for codes, gain in zip(*self, strict=True):
-            cells = Levels(codes, codes.shape[-1])
-            pulls = pulls + gain * cells.at_rows(cells.sums(pulls))
-        return pulls
-
-
-Others = tuple[Array, Solution] | Crossing | None
-"""Further columns of the design, orthogonal to these, and their solution. Or their stand-in."""
+Others = tuple[Array, Solution] | Adjusted | None
+"""Further columns of the design, orthogonal to these, and their solution. Or their result."""
 
 
 class Clustered(Sandwich):
@@ -66,7 +49,7 @@ class Clustered(Sandwich):
 class SmallSample(Clustered):
     """CR2, whose tests have their own df."""
 
-    sampling: Pooled | Separate
+    sampling: Sampling
 
     def _wishart_df(self, basis: Array) -> Array:
         q = dimension(basis)
@@ -128,7 +111,7 @@ def clustered(
 class _Class(NamedTuple):
     """What CR2 makes of the design's rows in some clusters."""
 
-    sampling: Short | Long
+    sampling: Any
     blind: Array
     scores: Callable[[Array], Array]
     """`(b, g, p)` from the whitened residuals `(b, m)`."""
@@ -178,11 +161,12 @@ def _classes(
     others: Others,
     in_order: bool,
 ) -> list[_Class]:
+    if isinstance(others, Adjusted):
+        rows = others.rows * root(block.row_weights)[..., None]
+        return [_Class(others.sampling, others.blind, lambda e: levels.sums(e[..., None] * rows))]
     Q, p = orthonormal_basis(block, solution), block.X.shape[-1]
-    if others is not None and not isinstance(others, Crossing):
-        Q = xp.concatenate(
-            _side_by_side(orthonormal_basis(block._replace(X=others[0]), others[1]), Q), -1
-        )
+    if others is not None:
+        Q = join([orthonormal_basis(block._replace(X=others[0]), others[1]), Q], -1)
     if block.weights is not None:
         Q = Q * root(block.row_weights)[..., None]
     if tables is not None:
@@ -192,15 +176,12 @@ def _classes(
     return [_long(xp.moveaxis(B, 0, -1), lambda e: levels.sums(e[..., None] * Q), p)]
 
 
-def _side_by_side(*arrays: Array) -> list[Array]:
-    return [xp.broadcast_to(a, (max(map(len, arrays)), *a.shape[1:])) for a in arrays]
-
-
-def _sampling(classes: list[_Class], most: int) -> Pooled | Separate:
+def _sampling(classes: list[_Class], most: int) -> Sampling:
     """In the form that is smaller, unless pooling would take long."""
     found = tuple(kind.sampling for kind in classes)
-    first = found[0]
-    r, p = first.U.shape[-2:] if isinstance(first, Long) else (a.shape[-1] for a in first)
+    if isinstance(first := found[0], Pairs):
+        return first
+    r, p = first.width, first[1].shape[-1]
     return pool(found) if p**3 <= (r + p) * most and r * p <= 100 else Separate(found)
 
 
@@ -213,7 +194,7 @@ def cr2_sampling(
     *,
     sizes: Sizes,
     in_order: bool,
-) -> Pooled | Separate:
+) -> Sampling:
     """The part of `cr2` that is the same for every response."""
     return _sampling(
         _classes(design, block, Levels.of(codes, *sizes[0]), tables, others, in_order), sizes[0][1]
@@ -241,7 +222,10 @@ def cr2(
     blind = xp.where((count < 2)[:, None, None], xp.eye(block.X.shape[-1]), blind)
 
     def meat(Q: Array, mixture: Array | None, pulls: Array) -> Meat:
-        pulls = others.adjusted(pulls) if isinstance(others, Crossing) else pulls
+        if isinstance(others, Adjusted) and others.counted is not None:
+            # Leverage that the approximation has missed is spread evenly over the rows.
+            left = solution.nobs - solution.live - others.counted
+            pulls = pulls * xp.sqrt(xp.maximum(left / positive(solution.df_resid), 1))[:, None]
         e = pulls if block.weights is None else pulls / positive(root(block.row_weights))
         scores = mixed(xp.concatenate([kind.scores(e) for kind in classes], 1), mixture)
         constant = weighted_sums(Q, block.row_weights)[0]

@@ -25,6 +25,10 @@ class Short(NamedTuple):
     adjusted: Array
     """`(b, g, m, p)`: AᵢQᵢ."""
 
+    @property
+    def width(self) -> int:
+        return self.rows.shape[-1]
+
     def along(self, C: Array) -> tuple[Array, Array]:
         """Uᵢ `(b, t, g, r, q)` and Pᵢᵢ `(b, t, g, q, q)`, for the directions `C (b, t, q, p)`."""
         own, adjusted = (ops.einsum("bgmp,btqp->btgmq", a[..., -C.shape[-1] :], C) for a in self)
@@ -43,6 +47,10 @@ class Long(NamedTuple):
     U: Array
     own: Array
 
+    @property
+    def width(self) -> int:
+        return self.U.shape[-2]
+
     def along(self, C: Array) -> tuple[Array, Array]:
         U, half = (ops.einsum("bgrp,btqp->btgrq", a, C) for a in self)
         return U, ops.einsum("btsp,btgpq->btgsq", C, half)
@@ -59,7 +67,8 @@ class Separate(NamedTuple):
     def variation(self, C: Array) -> Array:
         """`(b, t)`: the summed variances, for t sets of directions `C (b, t, q, p)`."""
         _, t, q, p = C.shape
-        numbers = q * p * (p + sum(kind[0].shape[1] for kind in self.classes))
+        r = self.classes[0].width
+        numbers = q * r * (r + sum(kind[0].shape[1] for kind in self.classes))
         turns = -(-t // max(1, (1 << 14) // numbers))  # many sets are taken a few at a time
         size = -(-t // turns)
         padded = xp.pad(C, ((0, 0), (0, turns * size - t), (0, 0), (0, 0)))
@@ -81,6 +90,24 @@ class Pooled(NamedTuple):
     def variation(self, C: Array) -> Array:
         projector = ops.einsum("btqi,btqj->btij", C, C).reshape(*C.shape[:2], -1)
         return xp.sum(ops.einsum("btx,bxy->bty", projector, self.form) * projector, -1)
+
+
+class Pairs(NamedTuple):
+    """For few clusters: every Pᵢⱼ, `(b, g, g, p, p)`."""
+
+    P: Array
+
+    def variation(self, C: Array) -> Array:
+        P = self.P.reshape(len(self.P), -1, *self.P.shape[3:])
+
+        def one(_: None, C: Array) -> tuple[None, Array]:
+            half = ops.einsum("bgrp,bqp->bgrq", P, C)
+            return None, _traces(ops.einsum("bsr,bgrq->bgsq", C, half), xp.ones((1, 1)))
+
+        return ops.scan(one, None, C.swapaxes(0, 1))[1].T
+
+
+Sampling = Pooled | Separate | Pairs
 
 
 def pool(classes: tuple[Short | Long, ...]) -> Pooled:

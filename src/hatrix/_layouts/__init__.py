@@ -1,8 +1,9 @@
 """A `Problem`, and the ways in which its rows reach the kernel."""
 
-from hatrix._layouts.absorbed import can_expand, expanded, read_absorbed, solve_absorbed
+from hatrix._layouts.absorbed import can_expand, dummies_of, expanded, read_absorbed, solve_absorbed
 from hatrix._layouts.batches import by_size, by_window
 from hatrix._layouts.dense import design_of, solve
+from hatrix._layouts.effects import Dummies, has_cells
 from hatrix._layouts.factors import (
     Factor,
     Levels,
@@ -10,6 +11,7 @@ from hatrix._layouts.factors import (
     crossed,
     each_of,
     is_several,
+    pick,
     read_factor,
 )
 from hatrix._layouts.groups import Grouping, read_groups, solve_groups
@@ -24,11 +26,13 @@ from hatrix._layouts.problem import (
     response,
     with_ones,
 )
+from hatrix._layouts.rank import dummy_rank
 from hatrix._layouts.rolling import solve_rolling
 from hatrix._layouts.stream import DigestTree, RowBuffer
 
 __all__ = [
     "DigestTree",
+    "Dummies",
     "Factor",
     "Grouping",
     "Levels",
@@ -42,12 +46,16 @@ __all__ = [
     "crossed",
     "design",
     "design_of",
+    "dummies_of",
+    "dummy_rank",
     "each_of",
     "encode",
     "expanded",
+    "has_cells",
     "is_several",
     "missing_labels",
     "per_row",
+    "pick",
     "read_absorbed",
     "read_design",
     "read_factor",

@@ -39,9 +39,10 @@ from hatrix._kernel import (
     triangular_factor,
 )
 from hatrix._layouts.dense import design_of, solve
-from hatrix._layouts.effects import Dummies, dummy_rank, make_dummies, residualize, usable
+from hatrix._layouts.effects import Dummies, make_dummies, residualize
 from hatrix._layouts.factors import Factor, each_of, read_factor
 from hatrix._layouts.problem import Problem
+from hatrix._layouts.rank import dummy_rank
 
 
 def read_absorbed(absorb: Any, problem: Problem) -> list[Factor]:
@@ -71,15 +72,12 @@ def solve_absorbed(
     y = problem.y
     if problem.offset.value is not None:
         y = prepare(_less, y, problem.offset)
-    dummies = _dummies(weights, factors)
+    dummies = dummies_of(weights, factors)
     within, noise, converged = _within(problem.X, weights, dummies)
     left, y_noise, y_converged = _residualized(y, weights, dummies)
     within, solved = _solve_within(within._replace(y=left), noise, min_norm)
 
-    rank = prepare(dummy_rank, dummies)
-    if len(factors) > 2 and can_expand(factors[2:]):
-        extra = expanded(problem._replace(weights=weights), factors[2:], factors[:2])
-        rank = prepare(_rank_with, _dummies(weights, factors[:2]), extra.holding(extra.value[1]))
+    rank = prepare(_rank, dummies)
     ones = data(np.ones((problem.shape[0], 1), np.int8), 2, problem.dtype)
     about_mean = solve(Problem(ones, y, weights))
     checks = noise, y_noise, converged, y_converged
@@ -107,7 +105,9 @@ def expanded(problem: Problem, factors: Sequence[Factor], absorbed: Sequence[Fac
     D = data(np.concatenate(columns, 1), 2, problem.dtype)
     within = Problem(D, weights=weights)
     if absorbed:
-        within, solved = _solve_within(*_within(D, weights, _dummies(weights, absorbed))[:2], False)
+        within, solved = _solve_within(
+            *_within(D, weights, dummies_of(weights, absorbed))[:2], False
+        )
     else:
         solved = solve(within)
     X = within.X.aligned(solved.ndim)
@@ -134,7 +134,7 @@ def _less(y: Array, offset: Array) -> Array:
     return y - offset
 
 
-def _dummies(weights: Operand, factors: Sequence[Factor]) -> Operand:
+def dummies_of(weights: Operand, factors: Sequence[Factor]) -> Operand:
     counts = tuple(factor.size for factor in factors)
     return prepare(make_dummies, weights, *(factor.codes for factor in factors), counts=counts)
 
@@ -172,20 +172,14 @@ def _tangent(operands: Any, tangents: Any, results: Any) -> tuple[Any, None, Non
         return operand.aligned(len(batch)).map(rows).value
 
     (column, weights, dummies), (dx, dw) = map(flat, operands), map(flat, tangents[:2])
-    fixed: Dummies = ops.stop_gradient(dummies)
-    moving, left = fixed._replace(weights=usable(weights)), flat(Operand(results[0], len(batch)))
+    left = flat(Operand(results[0], len(batch)))
     sound = xp.isfinite(left) & xp.isfinite(column)
     dx = xp.where(sound, 0 if dx is None else dx, 0.0)
-    pulls = moving.weighted(dx)
+    pulls = dummies.weighted(dx)
     if dw is not None:
         pulls = pulls + xp.where(sound, left, 0) * xp.where(xp.isfinite(weights), dw, 0)
-    effects = jax.lax.custom_linear_solve(
-        lambda effects: moving.sums(moving.weighted(moving.at_rows(effects))),
-        moving.sums(pulls),
-        lambda _, sums: fixed.effects(sums)[0],
-        symmetric=True,
-    )
-    return (dx - moving.at_rows(effects)).reshape(results[0].shape), None, None
+    effects = dummies.solve(dummies.sums(pulls))
+    return (dx - dummies.at_rows(effects)).reshape(results[0].shape), None, None
 
 
 def _solve_within(within: Problem, noise: Operand, min_norm: bool) -> tuple[Problem, Operand]:
@@ -216,8 +210,8 @@ def _mix(X: Array, mixture: Array) -> Array:
     return xp.where(sound, ops.einsum("bmi,bij->bmj", xp.where(sound, X, 0), mixture), X)
 
 
-def _rank_with(dummies: Dummies, others: Solution) -> Array:
-    return dummy_rank(dummies) + xp.sum(~others.aliased, -1, dtype=np.int32)
+def _rank(dummies: Dummies) -> Array:
+    return dummy_rank(ops.stop_gradient(dummies))
 
 
 def _complete(solution: Solution, about_mean: Solution, rank: Array, *checks: Array) -> dict:

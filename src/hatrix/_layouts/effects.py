@@ -1,14 +1,14 @@
 """Least squares on the dummies D of some factors, without forming them.
 
 The first factor's block of DᵀWD is diagonal, and is eliminated exactly. Conjugate gradients solve
-for the other factors' effects. The rank of D comes from the graph in which rows join levels.
+for the other factors' effects.
 """
 
 import functools
-import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from hatrix._execution import Array, ops, xp
@@ -50,6 +50,17 @@ class Dummies(NamedTuple):
     def means(self, sums: Sequence[Array], first: int = 0) -> list[Array]:
         totals = self.totals[first:]
         return [a / xp.where(t > 0, t, xp.inf) for a, t in zip(sums, totals, strict=False)]
+
+    def solve(self, sums: list[Array]) -> list[Array]:
+        """`effects`, with derivatives in the sums and the weights."""
+        if not ops.FUSES:
+            return self.effects(sums)[0]
+        return jax.lax.custom_linear_solve(
+            lambda effects: self.sums(self.weighted(self.at_rows(effects))),
+            sums,
+            lambda _, sums: ops.stop_gradient(self).effects(sums)[0],
+            symmetric=True,
+        )
 
     def effects(self, sums: Sequence[Array], square: Array | float = 0.0) -> tuple[list, Array]:
         """A solution of DᵀWD·θ = sums for a column of this squared length, and if it was found."""
@@ -119,10 +130,15 @@ def usable(weights: Array | None) -> Array | None:
     return None if weights is None else xp.maximum(finite(1.0 * weights), 0)
 
 
+def has_cells(counts: Sequence[int], n: int) -> bool:
+    """Whether factors with so many levels are worked with as a dense table."""
+    return len(counts) == 2 and counts[0] * counts[1] <= min(4 * n, 1 << 30)
+
+
 def make_dummies(weights: Array | None, *codes: Array, counts: tuple[int, ...]) -> Dummies:
-    weights = ops.stop_gradient(usable(weights))
+    weights = usable(weights)
     each = xp.ones(codes[0].shape) if weights is None else weights
-    if len(codes) == 2 and counts[0] * counts[1] <= min(4 * each.shape[-1], 1 << 30):
+    if has_cells(counts, each.shape[-1]):
         cells = Levels(codes[0] * counts[1] + codes[1], counts[0] * counts[1]).sums(each)
         cells = cells.reshape(-1, *counts)
         totals = ops.einsum("bij,j->bi", cells, xp.ones(counts[1])), cells.sum(1)
@@ -167,50 +183,3 @@ def residualize(column: Array, dummies: Dummies) -> tuple[Array, Array, Array]:
     converged = ~sound | explained | (left <= ENOUGH**2 * square)
     x = ops.cond(sound.all(), lambda: x, lambda: xp.where(sound[:, None], x, used))
     return x * xp.where(explained[:, None], 0, unit), finite(error * unit[:, 0]), converged
-
-
-def dummy_rank(dummies: Dummies) -> Array:
-    """`(b,)`: the rank of D for one or two factors, and an upper bound for more.
-
-    What a factor shares with an earlier one is spanned by the dummies of their connected sets. So
-    what it shares with two has at least the rank of two such factors, whose rows are its levels.
-    """
-    rank: Any = sum(xp.sum(total > 0, -1, dtype=np.int32) for total in dummies.totals)
-    for j, total in enumerate(dummies.totals[1:], 1):
-        counts, names = zip(*(_pieces(dummies, i, j) for i in range(j)), strict=True)
-        shared = [
-            dummy_rank(make_dummies(total > 0, *pair, counts=(total.shape[-1],) * 2))
-            for pair in itertools.combinations(names, 2)
-        ]
-        rank = rank - functools.reduce(xp.maximum, shared or counts)
-    return xp.asarray(rank)
-
-
-def _pieces(dummies: Dummies, i: int, j: int) -> tuple[Array, Array]:
-    """How many connected sets two factors' levels form, and the set of each level of j.
-
-    A set takes the name of its last level of j.
-    """
-    one, two, present = dummies.factors[i], dummies.factors[j], dummies.totals[j] > 0
-    index = xp.arange(two.size, dtype=np.int32)
-
-    def through(source: Levels, target: Levels, names: Array) -> Array:
-        rows = source.at_rows(names)
-        rows = rows if dummies.weights is None else xp.where(dummies.weights > 0, rows, 0)
-        return ops.level_maxima(rows, target.codes, target.size)
-
-    def count(names: Array) -> Array:
-        return xp.sum(present & (names == index), -1, dtype=np.int32)
-
-    def step(state: tuple[Array, Array]) -> tuple[Array, Array]:
-        names = state[0]
-        new = xp.maximum(names, through(one, two, through(two, one, names)))
-        # A level passes the news to the one it is named after, so that long chains take few steps.
-        new = xp.maximum(new, ops.level_maxima(new, names, two.size))
-        new = ops.fori_loop(0, 4, lambda _, a: ops.level_values(a, a), new)
-        return new, xp.any(new != names) & xp.any(count(new) > 1)
-
-    start = index + xp.zeros_like(present & (dummies.totals[i][:, :1] > 0), np.int32)
-    names = ops.while_loop(lambda state: state[1], step, (start, present.any()))[0]
-    # Once a single set is left the search stops, before all its levels have heard.
-    return count(names), xp.where(count(names)[:, None] > 1, names, 0)

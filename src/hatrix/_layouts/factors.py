@@ -14,7 +14,9 @@ from hatrix._execution import (
     is_traced,
     namespace,
     ops,
+    xp,
 )
+from hatrix._kernel import trailing
 from hatrix._layouts.labels import encode
 from hatrix._layouts.problem import Problem, per_row
 
@@ -136,3 +138,10 @@ def by_level(codes: np.ndarray, count: int) -> tuple[np.ndarray, ...]:
         rows = order.take(starts[members, None] + within, mode="clip")
         tables.append(np.where(within < sizes[members, None], rows, -1).astype(np.int32))
     return tuple(tables)
+
+
+def pick(values: Array, index: Array) -> Array:
+    """`(b, k, ...)`: each model's `values (b, n, ...)` at its `index (b, k)`."""
+    if len(index) == 1:
+        return xp.take(values, index[0], 1, mode="wrap")
+    return xp.take_along_axis(values, trailing(index, values.ndim), 1)
