@@ -84,9 +84,15 @@ def test_a_correlation_very_near_one_is_found():
     assert_allclose(fit.pvalue[1], differences.pvalue[0], rtol=1e-3)
 
 
-def test_a_slope_for_a_treatment_of_whole_groups_is_not_identified():
-    for values in Y[:20] + 3 * x[g]:
-        assert hx.gls(X, values, RE(g, g % 2)).status == Status.NOT_IDENTIFIED
+@pytest.mark.parametrize("method", ["reml", "ml"])
+def test_what_the_design_cannot_identify_is_flagged_for_every_response(method):
+    """A treatment of whole groups, two occasions, a fixed slope in each group, a sound model."""
+    pair, occasion = np.divmod(np.arange(40), 2)
+    groups = np.array([g, pair, g // 4, g])
+    slopes = np.array([3.7 + g % 2, occasion, x, x])[..., None]
+    design = hx.add_intercept(x[:, None] * np.eye(3)[g // 4])
+    fit = hx.gls(design, (Y[:100] + 3 * x[g])[:, None], RE(groups, slopes), method)
+    assert np.all((fit.status == Status.NOT_IDENTIFIED) == [True, True, True, False])
 
 
 def test_ml_does_not_hide_a_factor_that_is_both_fixed_and_random():
@@ -157,6 +163,17 @@ def test_each_model_has_its_own_groups_rows_and_flags():
     assert fit[1].levels[0].tolist() == [20, 21, 22, 23, 24, *[None] * 5]
     both = (f.predict(X, random_effects=RE(labels[1])) for f in (fit[1], alone))
     assert_allclose(*both, rtol=1e-6)
+
+
+def test_structures_that_are_not_nested_are_not_compared():
+    values, other = y + 2 * x * np.cos(g), np.arange(40) % 5
+    large = hx.gls(X, values, RE(g, x))
+    assert hx.compare(hx.gls(X, values, RE(9 - g)), large).pvalue < 0.01
+    assert np.isnan(hx.compare(hx.gls(X, values, RE(other)), large).pvalue)
+    large = hx.gls(X, y, hx.UnequalVariances(g // 3))
+    assert hx.compare(large, hx.gls(X, y, hx.UnequalVariances(g < 6))).df == 2
+    assert hx.compare(large, hx.gls(X, y, hx.UnequalVariances(g < 6))).pvalue > 0
+    assert np.isnan(hx.compare(large, hx.gls(X, y, hx.UnequalVariances(other < 2))).pvalue)
 
 
 def test_compare():

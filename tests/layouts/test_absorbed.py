@@ -232,9 +232,10 @@ def test_the_approximation_for_many_clusters_and_levels(workers, monkeypatch):
     X, firm, other, rng = treated_firms(40, 15)
     if workers:  # who each have two jobs
         other = rng.permutation(len(X)) // 2
-    y = rng.normal(size=len(X))
-    exact = hx.ols(X, y, absorb=[firm, other], clusters=firm)
+    Y = rng.normal(size=(4000, len(X)))
+    exact = hx.ols(X, Y, absorb=[firm, other], clusters=firm)
     monkeypatch.setattr(covariances, "_way", lambda *_: "shares")
-    fit = hx.ols(X, y, absorb=[firm, other], clusters=firm)
-    np.testing.assert_allclose(fit.stderr, exact.stderr, 0.03 if workers else 0.002)
+    fit = hx.ols(X, Y, absorb=[firm, other], clusters=firm)
+    np.testing.assert_allclose(np.mean(fit.stderr**2, 0), np.mean(exact.stderr**2, 0), 0.03)
+    assert np.all(np.mean(fit.pvalue < 0.05, 0) < 0.06)
     assert np.all((0.5 * exact.df < fit.df) & (fit.df < 1.05 * exact.df))

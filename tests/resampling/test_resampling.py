@@ -260,3 +260,12 @@ def test_mapped_designs_keys_and_clusters_equal_a_loop():
         found = jax.jit(jax.vmap(each))(*arguments)
     for i in range(2):
         close([a[i] for a in found], list(each(*(a[i] for a in arguments))), rtol=1e-6)
+
+
+def test_nearly_singular_resamples_of_float32_data_are_kept():
+    rng = np.random.default_rng(0)
+    X = hx.add_intercept(2000 + rng.normal(size=(30, 8, 3))).astype(np.float32)
+    y = (X.sum(-1) + rng.normal(size=(30, 8))).astype(np.float32)
+    single, double = (hx.bootstrap(X.astype(t), y.astype(t), 199) for t in (np.float32, float))
+    np.testing.assert_array_equal(single.failed, double.failed)
+    np.testing.assert_allclose(single.stderr, double.stderr, 1e-3)

@@ -8,6 +8,7 @@ from hatrix._errors.autoregressive import AR1
 from hatrix._errors.columns import Columns, empty_columns, join, read_columns, root_of
 from hatrix._errors.compose import compose
 from hatrix._errors.custom import CustomErrors
+from hatrix._errors.directions import contains, fingerprint, is_identified
 from hatrix._errors.factor import filled, inverse_factor, product
 from hatrix._errors.kinship import Kinship
 from hatrix._errors.known import Whitener, known_factor, read_matrix, whiten_known
@@ -33,9 +34,12 @@ __all__ = [
     "UnequalVariances",
     "Whitener",
     "compose",
+    "contains",
     "empty_columns",
     "filled",
+    "fingerprint",
     "inverse_factor",
+    "is_identified",
     "is_structure",
     "join",
     "known_factor",

@@ -74,9 +74,20 @@ class Terms(Errors):
     order: tuple[int, ...] = static()
     """Each term's place in the user's list."""
 
+    @property
+    def count(self) -> int:
+        return sum(term.width * (term.width + 1) // 2 for term in self.terms)
+
+    def directions(self, E: Array, roots: Array) -> Array:
+        found = []
+        for term in self.terms:
+            totals = _sums(term, term.standardized(roots)[0], E)
+            forms = ops.einsum("bgis,bgjt->bijst", totals, totals)
+            found.append((forms + forms.mT)[:, *np.triu_indices(term.width)])
+        return join(found, 1)
+
     def scratch(self, n: int, m: int) -> int:
-        head, nested = self.terms[0], len(self.parents) + 1
-        k = sum(term.width * (term.width + 1) // 2 for term in self.terms)
+        head, nested, k = self.terms[0], len(self.parents) + 1, self.count
         width = m + sum(term.levels * term.width for term in self.terms[nested:])
         groups = 0 if self.sizes is not None else head.levels * head.width
         return 4 * n * head.width + (2 + 2 * k) * width * (groups + 8 * width)

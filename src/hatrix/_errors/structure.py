@@ -97,6 +97,15 @@ class Errors(Tree):
         """About how many numbers one model needs while it is fitted."""
         raise NotImplementedError
 
+    @property
+    def count(self) -> int:
+        """How many `directions` it has, or 0 if V is not made of fixed matrices."""
+        return 0
+
+    def directions(self, E: Array, roots: Array) -> Array:
+        """`(b, count, s, s)`: EᵀBE for `E (b, n, s)` and each matrix B that θ multiplies."""
+        raise NotImplementedError
+
 
 class Labels(NamedTuple):
     """A grouping of each model's rows."""

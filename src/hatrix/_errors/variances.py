@@ -68,6 +68,13 @@ class _Groups(Errors):
     codes: Array
     levels: int = static()
 
+    @property
+    def count(self) -> int:
+        return self.levels if self.levels <= 32 else 0
+
+    def directions(self, E: Array, roots: Array) -> Array:
+        return ops.level_sums(E[..., None] * E[..., None, :], self.codes, self.levels)
+
     def scratch(self, n: int, m: int) -> int:
         return 2 * n * m + 12 * self.levels * (self.levels + 4 * m * m)
 
@@ -119,6 +126,18 @@ class _ByGroup(Summary):
 
 class _Covariates(Errors):
     Z: Array
+
+    @property
+    def count(self) -> int:
+        return self.Z.shape[-1]
+
+    def directions(self, E: Array, roots: Array) -> Array:
+        Z, used = finite(self.Z).mT, roots[:, None] > 0
+        Z = xp.where(used, Z - mean_over(Z, used)[..., None], 0)
+        size = xp.abs(Z).max(-1, keepdims=True)
+        return ops.einsum(
+            "bkn,bnst->bkst", Z / xp.where(size > 0, size, 1), E[..., None] * E[..., None, :]
+        )
 
     def scratch(self, n: int, m: int) -> int:
         return 8 * self.Z.shape[-1] * m * (n + 4 * m)

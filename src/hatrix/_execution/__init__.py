@@ -18,9 +18,9 @@ from hatrix._execution.drivers import (
     run,
     within,
 )
-from hatrix._execution.dtypes import rounded, widen
+from hatrix._execution.dtypes import DOUBLE, rounded, widen
 from hatrix._execution.elementwise import elementwise, partial_derivative
-from hatrix._execution.engine import ops, precision, xp
+from hatrix._execution.engine import ops, precision, stored_as, xp
 from hatrix._execution.extras import import_extra
 from hatrix._execution.hardware import (
     cores,
@@ -46,9 +46,11 @@ from hatrix._execution.results import Result, Tree, common, index_batch, lazy, s
 from hatrix._execution.sharding import partitions, vary_like
 from hatrix._execution.sources import Gathered, aligned_empty
 from hatrix._execution.threads import for_each, thread_pool
+from hatrix._execution.transforms import in_host_memory
 
 __all__ = [
     "ABSENT",
+    "DOUBLE",
     "Array",
     "ArrayLike",
     "Gathered",
@@ -72,6 +74,7 @@ __all__ = [
     "execute",
     "for_each",
     "import_extra",
+    "in_host_memory",
     "index_batch",
     "is_traced",
     "lazy",
@@ -92,6 +95,7 @@ __all__ = [
     "run",
     "same_rows",
     "static",
+    "stored_as",
     "thread_pool",
     "tile_bytes",
     "tile_options",

@@ -38,8 +38,9 @@ def is_min_norm(ginv: Ginv) -> bool:
 class Fit(Estimates):
     """A batch of fitted linear models, of batch shape `(...)`.
 
-    A frozen pytree that holds no rows. Each attribute is computed when it is first asked for, and
-    is NaN where it is undefined, with the reason in `status`. `fit[i]` indexes the batch.
+    A frozen pytree whose size does not grow with the rows. Each attribute is computed when it is
+    first asked for, and is NaN where it is undefined, with the reason in `status`. `fit[i]` indexes
+    the batch.
     """
 
     _predict = staticmethod(linear.predict)

@@ -20,6 +20,7 @@ from hatrix._execution import ArrayLike, broadcast_batches, choice, data, prepar
 from hatrix._fitting.fit import Fit, Ginv, is_min_norm
 from hatrix._fitting.mixed import MixedFit
 from hatrix._inference.generalized import with_known
+from hatrix._inference.nesting import with_glimpse
 from hatrix._inference.rows import prepare_on_rows
 from hatrix._inference.structured import fit_structure
 from hatrix._layouts import NanPolicy, read_problem, solve
@@ -97,7 +98,7 @@ def gls(
         plain = solve(problem, min_norm=min_norm)
         found = fit_structure(plain, problem, errors, restricted=method == "reml", kind=kind)
         ndim = found.estimate.solution.status.ndim
-        return MixedFit(
+        fit = MixedFit(
             found.estimate,
             problem.dtype,
             ginv,
@@ -108,6 +109,7 @@ def gls(
             _names=tuple(own.names for own in labels),
             _one_variance=all(map(_has_one_variance, parts)),
         )
+        return with_glimpse(fit, problem)
 
     same_rows(0, X=X, covariance=covariance)
     remedy = " For independent errors, use hx.ols with weights=1/variances."
@@ -117,7 +119,7 @@ def gls(
     if not problem.omit and math.prod(problem.weights.batch) == 1:
         V = prepare(known_factor, V, problem.weights)
     estimate = prepare_on_rows(with_known, solve(problem, min_norm=min_norm), problem, V)
-    return Fit(estimate.value, problem.dtype, ginv)
+    return with_glimpse(Fit(estimate.value, problem.dtype, ginv), problem)
 
 
 def _has_one_variance(structure: Structure) -> bool:

@@ -1,7 +1,7 @@
 """A batch of estimates, and how a statistic is applied to one."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar, Self
 
 import jax
 import numpy as np
@@ -14,6 +14,7 @@ from hatrix._execution import (
     broadcast_batches,
     data,
     execute,
+    index_batch,
     namespace,
     static,
 )
@@ -30,6 +31,15 @@ class Estimates(Result):
     """The generalized inverse: `"drop"` or `"min_norm"`."""
     cov_type: str = static(default="classical")
     """The kind of covariance behind every test and interval."""
+
+    _glimpse: ClassVar[Any] = None
+    """Rows that `nesting` may set aside. They are no part of the pytree, nor of a pickle."""
+
+    def __getitem__(self, key: Any) -> Self:
+        found = super().__getitem__(key)
+        if self._glimpse is not None and namespace(key) is np:
+            vars(found)["_glimpse"] = index_batch(self._glimpse, self.shape, key)
+        return found
 
     @property
     def shape(self) -> tuple[int, ...]:

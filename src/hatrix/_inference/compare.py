@@ -3,12 +3,13 @@
 import numpy as np
 
 from hatrix._distributions import chi2_pvalue, f_log_pvalue
-from hatrix._errors import filled, inverse_factor, join, product
-from hatrix._execution import Array, Result, is_traced, ops, xp
+from hatrix._errors import contains, filled, inverse_factor, join, product
+from hatrix._execution import Array, Result, broadcast_batches, is_traced, ops, xp
 from hatrix._inference.batch import Estimates, apply, operand_of, precision_of_fit, require_fit
 from hatrix._inference.estimate import Estimate
 from hatrix._inference.estimated import Estimated, Evidence, Lengths
 from hatrix._inference.hypotheses import Hypothesis, f_statistic
+from hatrix._inference.nesting import spans
 from hatrix._inference.numerics import from_log, only, positive, root
 from hatrix._inference.terms import effects_along
 from hatrix._kernel import TOLERANCE, length, orthonormalize, rank_tolerance
@@ -36,8 +37,11 @@ def compare(fit: Estimates, other: Estimates) -> Comparison:
     """F and likelihood-ratio tests of the smaller of two nested fits, given in either order.
 
     The tests are NaN where the fits cannot be nested: their ranks are equal, their responses,
-    offsets, rows, weights or covariances differ, or the larger fits worse. A `Fit` holds no
-    columns, so only `Model.compare` can also check that the larger spans those of the smaller.
+    offsets, rows, weights or covariances differ, the larger fits worse, or it is seen not to span
+    the columns or the error structure of the smaller. Columns are checked in up to 1,024 rows that
+    `ols` and `gls` set aside for a shared design or a small batch. That is not done for traced
+    arrays or absorbed effects, and a fit loses them when it is pickled or passed to `jit`.
+    `Model.compare` checks all rows.
 
     Fits with an error structure must share a method, and either may be a plain `ols`. REML
     compares structures only, and refuses different fixed effects.
@@ -53,9 +57,11 @@ def compare(fit: Estimates, other: Estimates) -> Comparison:
     dtypes = precision_of_fit(fit), precision_of_fit(other)
     if dtypes[0] != dtypes[1]:
         raise TypeError(f"The fits differ in precision: {dtypes[0]} and {dtypes[1]}.")
+    broadcast_batches(fit=fit.shape, other=other.shape)
+    given = operand_of(other), spans(fit, other), spans(other, fit)
     if not kinds:
-        return apply(fit, _compare, operand_of(other))
-    found, refused = apply(fit, _compare_structures, operand_of(other), restricted="reml" in kinds)
+        return apply(fit, _compare, *given)
+    found, refused = apply(fit, _compare_structures, *given, restricted="reml" in kinds)
     if not is_traced(refused) and np.any(refused):
         raise ValueError(
             "The REML likelihoods of fits with different fixed effects cannot be compared. Use "
@@ -103,13 +109,13 @@ def _same_rows(one: Estimate, two: Estimate) -> Array:
     )
 
 
-def _compare(one: Estimate, two: Estimate) -> Comparison:
+def _compare(one: Estimate, two: Estimate, *spanning: Array) -> Comparison:
     a, b = one.solution, two.solution
     larger = a.rank > b.rank
     full = xp.where(larger, one.residual_length, two.residual_length)
     reduced = xp.where(larger, two.residual_length, one.residual_length)
     df, df_resid = xp.abs(a.rank - b.rank), xp.minimum(a.df_resid, b.df_resid)
-    nested = (df > 0) & (reduced >= full * (1 - _slack()))
+    nested = (df > 0) & (reduced >= full * (1 - _slack())) & xp.where(larger, *spanning)
     if a.absorbed is None and b.absorbed is None:
         constant = xp.where(larger, a.centered >= b.centered, b.centered >= a.centered)
         nested = nested & _same_rows(one, two) & constant
@@ -131,16 +137,16 @@ def _added_columns(full: Estimate, reduced: Estimate) -> tuple[Array, Array, Arr
     W, pivots = inverse_factor(filled(product(outer.mT, outer), full.solution.aliased))
     spanned = product(product(product(inner.mT, outer), W.mT), W)
     left = length(inner.mT - product(spanned, outer.mT))
-    spans = xp.all(left <= rank_tolerance() ** 0.4 * length(inner.mT), -1)
+    inside = xp.all(left <= rank_tolerance() ** 0.4 * length(inner.mT), -1)
     rows = join([spanned, xp.eye(W.shape[-1]) * ~full.solution.aliased[..., None]], 1)
     basis = orthonormalize(rows, 1e-4 * length(rows))[0][:, None, spanned.shape[1] :]
     resolved = xp.all(pivots > 0, -1)
     F, df_den = f_statistic(full, Hypothesis(basis, effects_along(full, basis), resolved[:, None]))
-    return F[:, 0], df_den[:, 0], spans | ~resolved
+    return F[:, 0], df_den[:, 0], inside | ~resolved
 
 
 def _compare_structures(
-    one: Estimate, two: Estimate, *, restricted: bool
+    one: Estimate, two: Estimate, *spanning: Array, restricted: bool
 ) -> tuple[Comparison, Array]:
     """Also where REML fits have different fixed effects."""
     (a, b), (first, second) = (one.solution, two.solution), map(_evidence, (one, two))
@@ -157,12 +163,15 @@ def _compare_structures(
     nested = nested & (same_design if restricted else same_design | (columns != 0))
     tests = _added_columns(one, two), _added_columns(two, one)
     F: Array
-    F, df_den, spans = (xp.where(sign > 0, *pair) for pair in zip(*tests, strict=True))
+    F, df_den, spanned = (xp.where(sign > 0, *pair) for pair in zip(*tests, strict=True))
 
     lr: Array = sign * (
         first.gain - second.gain - 2 * a.nobs * xp.log(positive(left[0]) / positive(left[1]))
     )
-    nested = nested & spans & (lr > -1e-4)
+    nested = nested & spanned & xp.where(sign > 0, *spanning) & (lr > -1e-4)
+    if len(kinds) == 1 and first.fingerprint is not None and second.fingerprint is not None:
+        both = first.fingerprint, second.fingerprint
+        nested = nested & xp.where(sign > 0, contains(*both), contains(*both[::-1]))
     lr, F = only(nested, xp.maximum(lr, 0)), only(nested & (parameters == 0), F)
     lr_pvalue = chi2_pvalue(lr, df)
     log_p = xp.where(parameters == 0, f_log_pvalue(F, df, df_den), xp.log(lr_pvalue))

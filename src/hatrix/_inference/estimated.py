@@ -44,6 +44,8 @@ class Evidence(NamedTuple):
     """log det V at one fixed θ, which tells most structures apart."""
     sketch: Array | None
     """`(..., r, p)`: fixed combinations of the rows of the basis, to find a smaller design in."""
+    fingerprint: Array | None = None
+    """What tells whether it contains another structure, for those that have one."""
 
 
 class Estimated(Covariance):

@@ -1,5 +1,6 @@
 """The estimate under a structure V(θ): read the rows, find θ, and compose."""
 
+import dataclasses
 import math
 from typing import Any, NamedTuple
 
@@ -12,18 +13,20 @@ from hatrix._errors import (
     Likelihood,
     compose,
     empty_columns,
+    fingerprint,
+    is_identified,
     maximize,
     product,
     read_columns,
     root_of,
 )
-from hatrix._execution import Array, Operand, needs_autodiff, ops, within, xp
+from hatrix._execution import ABSENT, Array, Operand, data, needs_autodiff, ops, within, xp
 from hatrix._inference.estimate import Estimate
 from hatrix._inference.estimated import Estimated, Evidence, Lengths
 from hatrix._inference.numerics import only, positive, root
 from hatrix._inference.rows import prepare_on_rows
 from hatrix._kernel import FAILED, Block, Solution, Status, finite, flag, trailing
-from hatrix._layouts import Problem
+from hatrix._layouts import Problem, design_of
 
 
 class Fitted(NamedTuple):
@@ -37,14 +40,30 @@ def fit_structure(plain: Operand, problem: Problem, errors: Operand, **options: 
 
     One model may be fitted on NumPy, which compiles only the derivatives of its structure.
     """
-    single = math.prod(plain.batch) * math.prod(errors.batch) == 1
-    return prepare_on_rows(_fit if single else _fit_many, plain, problem, errors, **options).value
+    given, rows = errors.value, Problem(problem.X, weights=problem.weights)
+    design = (plain, problem) if problem.omit else (design_of(plain), rows)
+    # With one parameter, the optimiser's own check is enough.
+    several = options["kind"] == "RandomEffects" and given.count > 1
+    identified = prepare_on_rows(is_identified, *design, errors) if several else Operand(np.True_)
+    fit = _fit if math.prod(plain.batch) * math.prod(errors.batch) == 1 else _fit_many
+    found = prepare_on_rows(fit, plain, problem, errors, identified, **options)
+    if not given.count:
+        return found.value
+    if not problem.omit:  # so that models with designs of their own share it too
+        design = ABSENT, rows._replace(X=data(np.zeros((problem.shape[0], 1)), 2, problem.dtype))
+    forms = prepare_on_rows(fingerprint, *design, errors).aligned(found.ndim).value
+    solution, covariance = found.value.estimate
+    evidence = covariance.evidence._replace(fingerprint=forms)
+    covariance = dataclasses.replace(covariance, evidence=evidence)
+    return found.value._replace(estimate=Estimate(solution, covariance))
 
 
 @needs_autodiff
-def _fit_many(plain: Solution, block: Block, errors: Errors, **options: Any) -> Fitted:
+def _fit_many(
+    plain: Solution, block: Block, errors: Errors, identified: Array, **options: Any
+) -> Fitted:
     n, p = block.X.shape[1:]
-    operands = (Operand(a, 1) for a in (plain, block, errors))
+    operands = (Operand(a, 1) for a in (plain, block, errors, identified))
     return within(lambda *tile: _fit(*tile, **options), *operands, scratch=errors.scratch(n, p + 1))
 
 
@@ -58,12 +77,16 @@ def _sketch(columns: Columns) -> Array:
     return xp.concatenate(parts, 1)
 
 
-def _fit(plain: Solution, block: Block, errors: Errors, *, restricted: bool, kind: str) -> Fitted:
+def _fit(
+    plain: Solution, block: Block, errors: Errors, identified: Array, *, restricted: bool, kind: str
+) -> Fitted:
     columns, constant = read_columns(plain, block)
     summary, valid = errors.summarize(columns, root_of(block.row_weights))
     count = 1.0 * (plain.df_resid if restricted else plain.nobs)
     likelihood = Likelihood(summary, empty_columns(plain), count, restricted)
     failures = flag(~(valid | plain.failed), Status.INVALID_WEIGHTS)
+    unknown = ~identified & ~plain.failed & (plain.rss > 0) & valid
+    failures = failures | flag(unknown, Status.NOT_IDENTIFIED)
     idle = plain.failed | (plain.rss == 0) | (failures != 0)  # these say nothing about θ
     models = np.broadcast_shapes(*(a.shape[:1] for a in jax.tree.leaves((summary, idle))))
     theta, local, spread, status = maximize(likelihood, xp.broadcast_to(idle, models))

@@ -26,7 +26,7 @@ from hatrix._layouts.problem import (
     response,
     with_ones,
 )
-from hatrix._layouts.rank import dummy_rank
+from hatrix._layouts.rank import dummy_rank, scattered
 from hatrix._layouts.rolling import solve_rolling
 from hatrix._layouts.stream import DigestTree, RowBuffer
 
@@ -62,6 +62,7 @@ __all__ = [
     "read_groups",
     "read_problem",
     "response",
+    "scattered",
     "solve",
     "solve_absorbed",
     "solve_groups",

@@ -9,6 +9,7 @@ import numpy as np
 
 from hatrix._execution import (
     ABSENT,
+    DOUBLE,
     Array,
     Operand,
     batch_shape,
@@ -16,8 +17,10 @@ from hatrix._execution import (
     on_cpu,
     ops,
     partitions,
+    precision,
     redo,
     run,
+    stored_as,
     xp,
 )
 from hatrix._kernel import (
@@ -44,12 +47,14 @@ RUN = 1 << 16  # the numbers of one design in such a run
 BLOCK = 512
 
 
-def solve(problem: Problem, *, min_norm: bool = False) -> Operand:
+def solve(problem: Problem, *, min_norm: bool = False, exact: bool = False) -> Operand:
     """The `Solution` of each model. Without a `y`, only its `DESIGN_FIELDS` have a meaning.
 
-    Unless rows are omitted, those fields have only the batch axes of X and the weights.
+    Unless rows are omitted, those fields have only the batch axes of X and the weights. If the
+    values are `exact`, float32 ones get no more allowance for rounding than float64 ones.
     """
-    solution = evaluate(solve_batch, _tangent, *problem.rows, omit=problem.omit, min_norm=min_norm)
+    function = _solve_exact if exact else solve_batch
+    solution = evaluate(function, _tangent, *problem.rows, omit=problem.omit, min_norm=min_norm)
     return Operand(solution, solution.status.ndim, problem.dtype)
 
 
@@ -94,6 +99,13 @@ class _GappedRows(DenseRows):
 
     def origin(self) -> tuple[Array, Array]:
         return super().origin()[0], self.head.origin()[1]
+
+
+def _solve_exact(*rows: Operand, **options: bool) -> Solution:
+    limit = float(np.finfo(precision()).max)  # which the null vector of a column of zeros exceeds
+    with stored_as(DOUBLE):
+        found = solve_batch(*rows, **options)
+    return found._replace(inverse=found.inverse.clip(-limit / 2, limit / 2))
 
 
 def _rows(read: Callable, omit: bool) -> Rows:

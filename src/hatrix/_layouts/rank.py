@@ -105,7 +105,7 @@ def _hidden(dummies: Dummies, known: Dummies) -> Array:
     def draw(state: tuple) -> tuple:
         turn, basis, count, doubts = state
         effects = [
-            _scattered(total.shape[-1], turn * (j + 1) + k) / xp.sqrt(xp.maximum(total, 1))
+            scattered(total.shape[-1], turn * (j + 1) + k) / xp.sqrt(xp.maximum(total, 1))
             for k, total in enumerate(dummies.totals)
         ]
         found, solved = dummies.effects(dummies.sums(dummies.weighted(dummies.at_rows(effects))))
@@ -128,6 +128,6 @@ def _hidden(dummies: Dummies, known: Dummies) -> Array:
     return ops.while_loop(lambda state: (state[0] < room) & (state[3] < 3), draw, start)[2]
 
 
-def _scattered(size: int, seed: Array) -> Array:
+def scattered(size: int, seed: Array | int) -> Array:
     """`(1, size)`: numbers without a pattern."""
     return xp.sin(xp.sqrt(seed + np.e) * (np.pi + xp.arange(size)) ** 2)[None]

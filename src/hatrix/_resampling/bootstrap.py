@@ -18,6 +18,7 @@ from hatrix._execution import (
     concrete,
     data,
     execute,
+    is_traced,
     lazy,
     namespace,
     ops,
@@ -138,21 +139,32 @@ def bootstrap(
         kind = shuffles.counts if method == "pairs" else shuffles.picks
         table = shuffles.table(kind, key, numbers, in_use(problem, units))
     if method == "pairs":
-        designs = _resampled_designs(problem, table)
+        designs = _resampled_designs(problem, solved, table)
     operands = Operand(None if clusters is None else units.codes), wilds, table, designs
     found = on_rows(resample, solved, problem, *operands, method=method, slots=units.slots)
     coef = rounded(solved.value.coef, found.shifts.dtype)
     return Bootstrap(namespace(found).asarray(coef), found)
 
 
-def _resampled_designs(problem: Problem, counts: Operand) -> Operand:
-    """The solution for the design of each resample, with the resamples as an axis of one model."""
-    X, weights = problem.X, problem.weights
+def _resampled_designs(problem: Problem, solved: Operand, counts: Operand) -> Operand:
+    """The solution for the design of each resample, with the resamples as an axis of one model.
+
+    The data have decided which columns are aliased. A resample of few distinct rows may be nearly
+    singular by chance, which is not to be taken for rounding in float32 data.
+    """
+    X, weights, aliased = problem.X, problem.weights, solved.holding(solved.value.aliased)
+    if is_traced(aliased) or aliased.value.any():
+        X = prepare(_without, X, aliased)
     times = data(counts.value, 1, problem.dtype)
     if weights.value is not None and weights.value.dtype != bool:
         times = prepare(_product, times, weights.map(lambda a: a[..., None, :], weights.ndim + 1))
-    solved = solve(Problem(X.map(lambda a: a[..., None, :, :], X.ndim + 1), weights=times))
+    each = Problem(X.map(lambda a: a[..., None, :, :], X.ndim + 1), weights=times)
+    solved = solve(each, exact=True)
     return solved.holding(solved.value, solved.ndim - 1)
+
+
+def _without(X: Array, aliased: Array) -> Array:
+    return xp.where(aliased[:, None], 0, X)
 
 
 def _product(times: Array, weights: Array) -> Array:

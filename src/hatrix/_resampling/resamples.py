@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple, TypeAlias
 
 import jax
 
-from hatrix._execution import Array, ops, xp
+from hatrix._execution import DOUBLE, Array, ops, stored_as, xp
 from hatrix._inference.estimate import Estimate
 from hatrix._inference.linear import estimable
 from hatrix._inference.numerics import only, positive, root
@@ -61,7 +61,7 @@ def resample(
         shifts = shifts * size[:, None]
     elif method == "pairs":
         shifts, t = _pairs(block, e, table, designs, studentize=codes is None)
-        defined = defined & _determined(solution, designs)
+        defined = defined & _determined(designs)
     else:
         pulls = scores.plain
         if codes is None:
@@ -135,14 +135,8 @@ def _pairs(
     return in_runs(step, None, (counts, designs.live_inverse), X.size + e.size)[1]
 
 
-def _determined(solution: Solution, designs: Solution) -> Array:
-    """`(b, reps, p)`: whether a resample estimates what each coefficient of the data's fit does.
-
-    With aliased columns that is the coefficient plus what it absorbs from them.
-    """
-    models, reps, p = designs.aliased.shape
-    null = xp.broadcast_to(solution.null_vectors[:models], (models, p, p))
-    pivots = xp.diagonal(null, axis1=1, axis2=2)
-    L = xp.eye(p) - null / xp.where(pivots == 0, 1, pivots)[:, None]
-    flat = jax.tree.map(lambda a: a.reshape(models * reps, *a.shape[2:]), designs)
-    return estimable(Estimate(flat), xp.repeat(L, reps, 0)).reshape(models, reps, p)
+def _determined(designs: Solution) -> Array:
+    """`(b, reps, p)`: whether a resample estimates each coefficient."""
+    flat = jax.tree.map(lambda a: a.reshape(-1, *a.shape[2:]), designs)
+    with stored_as(DOUBLE):
+        return estimable(Estimate(flat)).reshape(designs.aliased.shape)
