@@ -77,3 +77,22 @@ def test_what_needs_the_effects_is_refused():
     ):
         with pytest.raises(ValueError, match="needs the absorbed effects"):
             call()
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"clusters": "firm"}, {"cov": "cluster", "clusters": "firm"}, {"cov": "HC3"}]
+)
+def test_each_group_has_its_own_effects(options):
+    large = pd.concat([panel()] * 40, ignore_index=True).assign(b="large")
+    small = [panel().iloc[k:].assign(b=f"small {k}") for k in range(0, 60, 10)]
+    spoiled = [panel().assign(b="inf", x=np.inf), panel().assign(b="none", x=np.nan)]
+    data = pd.concat([panel(), large, *small, *spoiled], ignore_index=True)
+    formula, options = "y + z ~ x + o | firm + year", options | {"weights": "w"}
+    model = hx.lm(formula, data, by="b", **options)
+    tables = model.coefficients(), model.anova(), model.statistics(), model.diagnostics()
+    assert tables[0].query("b in ['inf', 'none']").estimate.isna().all()
+    for name in ("u", "large", "small 50"):
+        one = hx.lm(formula, data[data.b == name], **options)
+        alone = one.coefficients(), one.anova(), one.statistics(), one.diagnostics()
+        for table, expected in zip(tables, alone, strict=True):
+            close(*(a.select_dtypes("number") for a in (table[table.b == name], expected)), 1e-7)

@@ -2,6 +2,7 @@
 
 import pickle
 
+import jax
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -146,3 +147,19 @@ def test_what_needs_least_squares_is_refused():
 def test_bad_requests(formula, options, message):
     with pytest.raises(ValueError, match=message):
         hx.lm(formula, panel(), **options)
+
+
+@pytest.mark.parametrize("errors", [hx.RandomEffects("g"), hx.UnequalVariances("half")])
+def test_one_large_group_does_not_pad_the_others(errors):
+    rng, sizes = np.random.default_rng(0), [12] * 1000 + [30_000] + [12] * 1000
+    k = np.repeat(np.arange(len(sizes)), sizes)
+    data = pd.DataFrame({"k": k, "g": np.arange(len(k)) // 3, "half": np.arange(len(k)) % 2})
+    data["x"] = rng.normal(size=len(k))
+    data["y"] = data.x + rng.normal(size=len(k)) + 2 * rng.normal(size=len(k))[data.g]
+    model = hx.lm("y ~ x", data, by="k", errors=errors)
+    assert sum(leaf.size for leaf in jax.tree.leaves(model.fit)) < 20 * len(k)
+    methods = ["coefficients", "variance_components", "diagnostics"]
+    one = hx.lm("y ~ x", data[k == 1000], by="k", errors=errors)
+    for method in methods + ["random_effects"] * isinstance(errors, hx.RandomEffects):
+        tables = getattr(model, method)().query("k == 1000"), getattr(one, method)()
+        close(*(table.select_dtypes("number") for table in tables), 1e-6, 1e-9)

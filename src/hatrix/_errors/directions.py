@@ -58,4 +58,4 @@ def is_identified(design: Solution, block: Block, errors: Errors) -> Array:
     design, block, errors = ops.stop_gradient((design, block, errors))
     roots = root_of(block.row_weights)
     Q, E = orthonormal_basis(block, design) * roots[..., None], _probes(roots, 1 + errors.count)
-    return _independent(_forms(errors, E - product(Q, product(Q.mT, E)), roots)).all(-1)
+    return xp.all(_independent(_forms(errors, E - product(Q, product(Q.mT, E)), roots)), -1)

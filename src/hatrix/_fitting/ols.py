@@ -63,8 +63,8 @@ def ols(
             and interval. The default is `"CR2"` with `clusters`, and otherwise `"classical"`.
         clusters: `(..., n)` labels, or for `cov="cluster"` a tuple of two such arrays.
         lags: The last lag with weight in Newey and West's estimate, for `cov="HAC"`.
-        absorb: `(n,)` labels, or a list of them: factors whose fixed effects are fitted but not
-            kept. They span the constant. `fvalue` then tests the columns of X alone.
+        absorb: `(..., n)` labels, or a list of them: factors whose fixed effects are fitted but
+            not kept. They span the constant. `fvalue` then tests the columns of X alone.
 
     Examples:
         >>> import hatrix as hx

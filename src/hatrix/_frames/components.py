@@ -12,11 +12,9 @@ from hatrix._fitting.mixed import MixedFit
 from hatrix._frames.errors import Errors, Part, effect_columns
 from hatrix._frames.fitted import Fitted, tidy
 from hatrix._frames.groups import read_grouping
+from hatrix._frames.pieces import UNUSED, pieces_of
 from hatrix._frames.table import Frame, Repeated, Table
 from hatrix._frames.times import require_same_kind
-
-_UNUSED = np.iinfo(np.int32).max
-"""The key of a place that a model with fewer levels leaves empty."""
 
 
 class Component(NamedTuple):
@@ -99,17 +97,19 @@ def variance_components(fitted: Fitted) -> Frame:
 
 def _predicted(fitted: Fitted, fit: MixedFit, t: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """For s cells in order: each one's group of `by`, its level, and its effects `([k], s, q)`."""
-    sample, effects = fitted.sample, np.asarray(fit.random_effects[t])
-    count, (levels, q) = sample.groups.size if sample.groups else 1, effects.shape[-2:]
-    if fit._keys:
-        keys = np.asarray(fit._keys[t])
-    else:  # under a kinship, each row is a level
-        keys = np.where((rows := sample.rows_by_model()) < 0, _UNUSED, rows)
-    keys = np.broadcast_to(keys.reshape(-1, levels), (count, levels))
-    group, place = np.nonzero(keys != _UNUSED)
-    effects = np.broadcast_to(effects, (*fit.shape, levels, q))
-    effects = effects.reshape(*sample.y.shape[:-1], count, levels, q)
-    return group, keys[group, place], effects[..., group, place, :]
+    sample, found = fitted.sample, []
+    for groups, effects, keys in pieces_of(fit, sample.groups.size if sample.groups else 1):
+        if keys:
+            own = keys[t].reshape(-1, keys[t].shape[-1])
+        else:  # under a kinship, each row is a level
+            own = np.where((rows := sample.rows_by_model()) < 0, UNUSED, rows)
+        own = np.broadcast_to(own, (len(groups), own.shape[-1]))
+        group, place = np.nonzero(own != UNUSED)
+        values = effects[t].reshape(*sample.y.shape[:-1], *own.shape, -1)[..., group, place, :]
+        found.append((groups[group], own[group, place], values))
+    group, level, values = zip(*found, strict=True)
+    order = np.argsort(every := np.concatenate(group), kind="stable")
+    return every[order], np.concatenate(level)[order], np.concatenate(values, -2)[..., order, :]
 
 
 def random_effects(fitted: Fitted) -> Frame:

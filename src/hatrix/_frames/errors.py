@@ -24,6 +24,7 @@ from hatrix._frames.expressions import Categories
 from hatrix._frames.extras import nw, pd
 from hatrix._frames.formula import RandomTerm
 from hatrix._frames.groups import Groups, read_grouping
+from hatrix._frames.pieces import UNUSED
 from hatrix._frames.table import Table, as_numbers
 from hatrix._frames.text import read_labels, read_variables
 
@@ -58,9 +59,13 @@ class Errors(NamedTuple):
         structures = [p.structure if rows is None else _at(p.structure, rows) for p in self.parts]
         covariance = structures if len(structures) > 1 else structures[0]
         fit = cast(MixedFit, gls(covariance=covariance, method=self.method, **arguments))
-        labelled = zip(self.parts, fit._names, strict=False)
-        names = tuple(tuple(part.levels[i] for i in codes or ()) for part, codes in labelled)
-        return dataclasses.replace(fit, _names=names)
+        # Whichever levels these rows have, a key is a level's place among all.
+        keys = (
+            np.array([*(codes or ()), UNUSED], np.int32).take(own, mode="clip")
+            for own, codes in zip(fit._keys, fit._names, strict=True)
+        )
+        names = tuple(tuple(part.levels) for part in self.parts[: len(fit._names)])
+        return dataclasses.replace(fit, _keys=tuple(keys), _names=names)
 
 
 def _at(structure: Structure, rows: np.ndarray) -> Structure:

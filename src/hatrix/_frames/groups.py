@@ -27,6 +27,10 @@ class Groups:
         self.labels = {name: column[rows] for name, column in self.columns.items()}
         self.keys = [column.iloc[rows] for column in columns]
 
+    def crossed(self, codes: np.ndarray) -> np.ndarray:
+        """Codes that give each group its own copy of these levels."""
+        return _crossed(self.codes, codes, int(codes.max()) + 1)[0]
+
     def match(self, table: Table) -> np.ndarray:
         """The group of each new row."""
         columns = [table.column(name) for name in self.labels]

@@ -130,7 +130,7 @@ def lm(
     terms = [text for text in map(as_text, structures) if text]
     parsed = parse(formula, table.names, reserved, context or {}, terms)
     as_structures(errors, method, bool(parsed.random))
-    _require_compatible(parsed, bool(structures), robust.kind, window, by)
+    _require_compatible(parsed, bool(structures), robust.kind, window)
     if bool(parsed.responses) == (responses is not None):
         raise ValueError(
             'Give the responses once: on the left of the formula, as in "y ~ x", or as '
@@ -164,6 +164,8 @@ def lm(
     gaps["a cluster"] = np.any([way < 0 for way in codes], 0)
     for name, missing in (*reading.gaps.items(), *((n, a < 0) for n, a in absorbed.items())):
         gaps[name] = gaps.get(name, False) | missing
+    if groups:
+        absorbed = {name: groups.crossed(levels) for name, levels in absorbed.items()}
     order = None
     if time is not None:
         order, gaps["a time"] = order_in_time(table, time, groups)
@@ -174,9 +176,7 @@ def lm(
     design = Design(parsed, columns, values, np.asarray(used.any(0)))
     single = responses is None and len(Y) == 1
     y, structure = Y[0] if single else Y, reading.errors(np.asarray(used.any(0)), method)
-    sample = Sample(
-        y, used, precisions, known, groups, codes, robust, order, absorbed, structure, cov
-    )
+    sample = Sample(y, used, precisions, known, groups, codes, robust, order, absorbed, structure)
     given = {"weights": weights, "offset": offset}
     named = {role: a if isinstance(a, str) else None for role, a in given.items() if a is not None}
     X = design.matrix(design.values, table.size)
@@ -202,9 +202,7 @@ def _ways(clusters: Any, table: Table) -> list[Any]:
     return list(clusters)
 
 
-def _require_compatible(
-    formula: Formula, errors: bool, cov: Cov, window: Window | None, by: list[str]
-) -> None:
+def _require_compatible(formula: Formula, errors: bool, cov: Cov, window: Window | None) -> None:
     mixed = errors or formula.random
     if mixed and formula.absorbed:
         raise ValueError(
@@ -218,11 +216,6 @@ def _require_compatible(
         )
     if window is not None and (mixed or formula.absorbed):
         raise ValueError("window fits least squares, without errors= or a | in the formula.")
-    if by and formula.absorbed:
-        raise ValueError(
-            "Absorbed effects cannot be combined with by=. For slopes in each group, write "
-            f'"y ~ x:C({by[0]}) | firm:{by[0]}", or fit the groups one at a time.'
-        )
 
 
 def _rows_in_use(Y: np.ndarray, gaps: dict[str, Any], weights: np.ndarray | None) -> np.ndarray:

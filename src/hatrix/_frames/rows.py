@@ -1,6 +1,5 @@
 """Results for each row: predictions at new ones, and diagnostics of the fitted ones."""
 
-import dataclasses
 import math
 from collections.abc import Callable
 from typing import Any, Literal, TypeAlias, get_args
@@ -26,7 +25,9 @@ def _by_row(
 ) -> list[np.ndarray]:
     """`function(fit, X, *rows)` in chunks. With `codes`, each row goes to its own group's model."""
     if isinstance(fit, MixedFit):  # no row needs a copy of the random effects
-        fit = dataclasses.replace(fit, _parameters={}, _effects=(), _keys=())
+        fit = MixedFit(
+            fit._estimate, fit._dtype, fit.ginv, fit.cov_type, _one_variance=fit._one_variance
+        )
     m, p = X.shape
     batch = fit.shape if codes is None else fit.shape[:-1]
     models = math.prod(batch)
@@ -119,8 +120,9 @@ def diagnostics(fitted: Fitted, dfbetas: bool = False) -> Columns:
         fitted.require_independent("dfbetas", "Refit without the rows in question.")
     used, known = sample.used.reshape(sample.y.shape), 0 if sample.offset is None else sample.offset
     if sample.absorbed:
-        left = sample.y - known - np.asarray(fitted.fit.coef) @ fitted.X.T
-        residual = np.where(used, sample.less_absorbed(left), np.nan)
+        coef = np.asarray(fitted.fit.coef)
+        fit = coef @ fitted.X.T if codes is None else np.vecdot(coef[..., codes, :], fitted.X)
+        residual = sample.less_absorbed(sample.y - known - fit)
         return {"fitted": sample.y - residual, "residual": residual, "used": used}
     mean = _by_row(fitted.fit, codes, _mean, fitted.X)[0] + known
     if sample.errors:

@@ -1,6 +1,7 @@
 """The rows of a batch of models, and the array functions that read them."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -16,11 +17,12 @@ from hatrix._frames.expressions import Categories
 from hatrix._frames.extras import pd
 from hatrix._frames.formula import Formula
 from hatrix._frames.groups import Groups
+from hatrix._frames.pieces import in_batches, join
 from hatrix._frames.responses import from_formula
 from hatrix._frames.table import Series, Table, as_numbers
 from hatrix._inference.batch import operand_of
 from hatrix._inference.influence import Influence, influence_of
-from hatrix._inference.robust import Cov, Robust
+from hatrix._inference.robust import Robust
 from hatrix._layouts import read_absorbed, read_groups, read_problem, solve_absorbed
 
 
@@ -44,8 +46,6 @@ class Sample:
     absorbed: dict[str, np.ndarray]
     """`(n,)` codes of each factor."""
     errors: Errors | None
-    cov: Cov | None
-    """As it was given: beside absorbed effects, the default depends on their number."""
 
     @property
     def size(self) -> int:
@@ -67,35 +67,60 @@ class Sample:
 
     def fit(self, X: np.ndarray) -> Fit:
         """The one place where `lm` and its tables fit a design `X (n, p)` to these rows."""
-        if self.errors:
-            return self._fit_errors(X, self.errors)
-        rows = self.order if self.robust.lags is not None else None
-        if self.absorbed:
-            # A row that is dropped must not make a factor cut across the clusters.
+        errors, rows = self.errors, self.order if self.robust.lags is not None else None
+        if errors and errors.needs_all_rows:
+            return errors.fit(None, X=X, y=self.y, weights=self.precisions, offset=self.offset)
+        if errors or self.absorbed:
+            # A row that is dropped must not add a level, or make a factor cut across the clusters.
             kept = np.asarray(self.used.any(0))
-            if not kept.all():
-                rows = np.flatnonzero(kept) if rows is None else rows[kept[rows]]
-            absorb = [take(codes, rows) for codes in self.absorbed.values()]
-            return ols(**self.arguments(X, rows), absorb=absorb)
+            rows = np.flatnonzero(kept) if rows is None else rows[kept[rows]]
+            return (
+                self._fit_groups(X, rows, self.groups) if self.groups else self._fit_rows(X, rows)
+            )
         arguments = self.arguments(X, rows)
         if self.groups:
             codes = take(np.maximum(self.groups.codes, 0), rows)
             return ols_groups(groups=codes, num_groups=self.groups.size, **arguments)
         return ols(**arguments)
 
-    def _fit_errors(self, X: np.ndarray, errors: Errors) -> Fit:
-        if errors.needs_all_rows:
-            return errors.fit(None, X=X, y=self.y, weights=self.precisions(), offset=self.offset)
-        # A short group is padded with its first row, at weight 0, which adds no level to it.
-        rows = self.rows_by_model(len(self.used) + X.shape[-1])
-        present, first = rows >= 0, np.argmax(self.used.any(0))
-        rows = np.where(present, rows, np.where(present[..., :1], rows[..., :1], first))
-        used = self.used[0] if self._same_rows() else self.used
-        used, weights = take(used, rows) & present, take(self.weights, rows)
-        if not used.all():
-            weights = used if weights is None else np.where(used, weights, 0)
-        y, offset = take(self.y, rows), take(self.offset, rows)
-        return errors.fit(rows, X=shared(X[rows], rows), y=y, weights=weights, offset=offset)
+    def _fit_groups(self, X: np.ndarray, rows: np.ndarray, groups: Groups) -> Fit:
+        """Each further batch is compiled anew, which takes as long as some millions of numbers."""
+        spare = (1 << 21 if self.errors else 1 << 14) / (len(self.used) + X.shape[-1])
+        members, tables = zip(
+            *in_batches(rows, groups.codes[rows], groups.size, spare), strict=True
+        )
+        if self.robust.kind not in ("CR2", "HC2", "HC3"):
+            return join([self._fit_rows(X, table) for table in tables], members)
+        # Beside absorbed effects, these need labels that all the models of a fit share.
+        each = (own[own >= 0] for table in tables for own in table)
+        fits = [self._fit_rows(X, own)[..., None] for own in each]
+        return join(fits, list(np.concatenate(members)[:, None]))
+
+    def _fit_rows(self, X: np.ndarray, rows: np.ndarray) -> Fit:
+        """A model's `rows ([groups], m)` are padded with its first, at weight 0."""
+        rows = rows if rows.size else np.array([-1])
+        if not (present := rows >= 0).all():
+            rows = np.where(present, rows, np.where(present[..., :1], rows[..., :1], self._first))
+        whole = rows.shape == (self.size,) and not self.errors and self.order is None
+        given = self.arguments(X, None if whole else rows)
+        if not present.all():
+            given["weights"] = present if given["weights"] is None else given["weights"] * present
+        if (
+            given["weights"] is not None
+            and given["weights"].dtype == bool
+            and given["weights"].all()
+        ):
+            given["weights"] = None
+        if not self.errors:
+            return ols(
+                **given, absorb=[take(a, None if whole else rows) for a in self.absorbed.values()]
+            )
+        given = {name: given[name] for name in ("y", "weights", "offset")}
+        return self.errors.fit(rows, X=shared(X[rows], rows), **given)
+
+    @functools.cached_property
+    def _first(self) -> int:
+        return int(np.argmax(self.used.any(0)))
 
     def rows_by_model(self, width: int = 1) -> np.ndarray:
         """`([groups], m)`: the rows that some response uses, padded with −1."""
@@ -113,18 +138,25 @@ class Sample:
 
     def less_absorbed(self, values: np.ndarray) -> np.ndarray:
         """`([k], n)`: the residuals of such `values` on the absorbed effects."""
-        problem = read_problem(np.zeros((self.size, 1)), values, self.precisions())
+        used = self.used & np.isfinite(values)  # a group may have failed
+        sound, weights = used.reshape(self.y.shape), dataclasses.replace(self, used=used).precisions
+        problem = read_problem(np.zeros((self.size, 1)), values, weights)
         within, _ = solve_absorbed(problem, read_absorbed([*self.absorbed.values()], problem))
-        return np.asarray(rounded(within.y.value, problem.dtype))
+        return np.where(sound, rounded(within.y.value, problem.dtype), np.nan)
 
     def arguments(self, X: np.ndarray, rows: np.ndarray | None = None) -> dict[str, Any]:
         """Those of `ols`, for all rows or for some. `rows (..., m)` give a batch of models."""
-        columns = {"y": self.y, "weights": self.precisions(), "offset": self.offset}
+        columns = {"y": self.y, "weights": self.precisions, "offset": self.offset}
         arguments = {name: take(column, rows) for name, column in columns.items()}
         ways = tuple(take(codes, rows) for codes in self.clusters)
         arguments["clusters"] = ways[0] if len(ways) == 1 else ways or None
-        return {"X": take(X, rows, 0), "cov": self.cov, "lags": self.robust.lags} | arguments
+        return {
+            "X": take(X, rows, 0),
+            "cov": self.robust.kind,
+            "lags": self.robust.lags,
+        } | arguments
 
+    @functools.cached_property
     def precisions(self) -> np.ndarray | None:
         """Weights, or a mask, that are 0 for a row out of use, whatever the row holds."""
         if self.used.all():
@@ -133,7 +165,7 @@ class Sample:
         return used if self.weights is None else np.where(used, self.weights, 0)
 
     def influence(self, X: np.ndarray, fit: Fit) -> Influence:
-        problem = read_problem(X, self.y, self.precisions(), self.offset)
+        problem = read_problem(X, self.y, self.precisions, self.offset)
         solved = operand_of(fit).holding(fit._estimate.solution)
         if not self.groups:
             return influence_of(solved, problem)

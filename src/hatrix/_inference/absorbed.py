@@ -41,8 +41,8 @@ def for_covariance(
     if robust.kind == "CR2":
         if any(factor.fixed is None for factor in (*factors, *clusters)):
             raise ValueError(
-                "With absorb, CR2 needs labels (n,) that are not traced. Close over them, or pass "
-                'cov="cluster".'
+                "With absorb, CR2 needs labels (n,) that are shared and not traced. "
+                'Close over them, or pass cov="cluster".'
             )
         return _for_cr2(design_of(solved), rows, factors, clusters[0])
     if robust.kind == "cluster":
@@ -54,7 +54,8 @@ def for_covariance(
         if not can_expand(rest):
             raise ValueError(
                 f"{robust.kind} needs a column for each absorbed level past the largest factor's, "
-                'and those are too many or traced. Pass cov="HC1", or cluster the errors.'
+                'and those are too many, traced or not shared. Pass cov="HC1", or cluster the '
+                "errors."
             )
         others = expanded(rows, rest, [first]) if rest else ABSENT
         operands = first.codes, others

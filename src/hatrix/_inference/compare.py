@@ -109,13 +109,13 @@ def _same_rows(one: Estimate, two: Estimate) -> Array:
     )
 
 
-def _compare(one: Estimate, two: Estimate, *spanning: Array) -> Comparison:
+def _compare(one: Estimate, two: Estimate, one_spans: Array, two_spans: Array) -> Comparison:
     a, b = one.solution, two.solution
     larger = a.rank > b.rank
     full = xp.where(larger, one.residual_length, two.residual_length)
     reduced = xp.where(larger, two.residual_length, one.residual_length)
     df, df_resid = xp.abs(a.rank - b.rank), xp.minimum(a.df_resid, b.df_resid)
-    nested = (df > 0) & (reduced >= full * (1 - _slack())) & xp.where(larger, *spanning)
+    nested = (df > 0) & (reduced >= full * (1 - _slack())) & xp.where(larger, one_spans, two_spans)
     if a.absorbed is None and b.absorbed is None:
         constant = xp.where(larger, a.centered >= b.centered, b.centered >= a.centered)
         nested = nested & _same_rows(one, two) & constant
@@ -146,7 +146,7 @@ def _added_columns(full: Estimate, reduced: Estimate) -> tuple[Array, Array, Arr
 
 
 def _compare_structures(
-    one: Estimate, two: Estimate, *spanning: Array, restricted: bool
+    one: Estimate, two: Estimate, one_spans: Array, two_spans: Array, *, restricted: bool
 ) -> tuple[Comparison, Array]:
     """Also where REML fits have different fixed effects."""
     (a, b), (first, second) = (one.solution, two.solution), map(_evidence, (one, two))
@@ -168,7 +168,7 @@ def _compare_structures(
     lr: Array = sign * (
         first.gain - second.gain - 2 * a.nobs * xp.log(positive(left[0]) / positive(left[1]))
     )
-    nested = nested & spanned & xp.where(sign > 0, *spanning) & (lr > -1e-4)
+    nested = nested & spanned & xp.where(sign > 0, one_spans, two_spans) & (lr > -1e-4)
     if len(kinds) == 1 and first.fingerprint is not None and second.fingerprint is not None:
         both = first.fingerprint, second.fingerprint
         nested = nested & xp.where(sign > 0, contains(*both), contains(*both[::-1]))

@@ -31,7 +31,7 @@ def _table(outer: Levels, dummies: Dummies, v: Array) -> Array:
 
 def _by_factor(table: Array, dummies: Dummies) -> list[Array]:
     sizes = [factor.size for factor in dummies.factors]
-    return xp.split(table, list(itertools.accumulate(sizes[:-1])), -1)
+    return [*xp.split(table, list(itertools.accumulate(sizes[:-1])), -1)]
 
 
 def _at_rows(outer: Levels, dummies: Dummies, table: Array) -> Array:
@@ -98,7 +98,8 @@ class Solved(NamedTuple):
     def sampling(self, rows: Array, U: Array, own: Array, clusters: Levels) -> Pairs:
         sums, effects = each_column(lambda v: self._effects(v, clusters), rows)
         P = ops.einsum("bils,bjlq->bijsq", sums, effects) + ops.einsum("birs,bjrq->bijsq", U, U)
-        return Pairs(xp.where(xp.eye(clusters.size)[..., None, None] > 0, own[:, :, None], -P))
+        P = xp.where(xp.eye(clusters.size)[..., None, None] > 0, own[:, :, None], -P)
+        return Pairs(P.reshape(len(P), -1, *P.shape[3:]))
 
 
 class Shares(NamedTuple):

@@ -6,7 +6,7 @@ the same factors. But columns that are nested in all rows are nested in any of t
 
 import functools
 import math
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from hatrix._layouts import Problem, solve
 AnyFit = TypeVar("AnyFit", bound=Estimates)
 
 NUMBERS = 1 << 14
-"""The most that are copied, which takes about a hundredth of the time of the smallest fit."""
+"""The most that are copied, which takes some tens of microseconds."""
 
 
 @functools.lru_cache(maxsize=64)
@@ -51,11 +51,10 @@ def spans(fit: Estimates, other: Estimates) -> Operand:
     """`(...)`: False where some column of the `other` is seen to lie outside the fit's design."""
     if fit._glimpse is None or other._glimpse is None:
         return Operand(np.True_)
-    m, dtype = min(a._glimpse[0].shape[-2] for a in (fit, other)), fit._dtype
-    X, *rows = (
-        None if a is None else a[(slice(None),) * len(fit.shape) + (slice(m),)]
-        for a in fit._glimpse
-    )
+    m, dtype = min(fit._glimpse[0].shape[-2], other._glimpse[0].shape[-2]), fit._dtype
+    first = (slice(None),) * len(fit.shape) + (slice(m),)
+    own: Any = [None if a is None else a[first] for a in fit._glimpse]
+    X, *rows = own
     given = data(X, 2, dtype), *(data(a, 1, dtype) for a in rows)
     used = execute(_in_use, *given, omit=rows[0] is not None)
     columns = data(other._glimpse[0][..., :m, :].mT, 1, dtype)

@@ -93,15 +93,13 @@ class Pooled(NamedTuple):
 
 
 class Pairs(NamedTuple):
-    """For few clusters: every Pᵢⱼ, `(b, g, g, p, p)`."""
+    """For few clusters: every Pᵢⱼ, `(b, g², p, p)`."""
 
     P: Array
 
     def variation(self, C: Array) -> Array:
-        P = self.P.reshape(len(self.P), -1, *self.P.shape[3:])
-
         def one(_: None, C: Array) -> tuple[None, Array]:
-            half = ops.einsum("bgrp,bqp->bgrq", P, C)
+            half = ops.einsum("bgrp,bqp->bgrq", self.P, C)
             return None, _traces(ops.einsum("bsr,bgrq->bgsq", C, half), xp.ones((1, 1)))
 
         return ops.scan(one, None, C.swapaxes(0, 1))[1].T
@@ -112,7 +110,17 @@ Sampling = Pooled | Separate | Pairs
 
 def pool(classes: tuple[Short | Long, ...]) -> Pooled:
     U, own = (xp.concatenate(a, 1) for a in zip(*(kind.whole() for kind in classes), strict=True))
-    moments, p = _over_pairs(U, own, _outer, _all_outer), U.shape[-1]
+    return _as_form(_over_pairs(U, own, _outer, _all_outer))
+
+
+def as_pooled(sampling: Sampling) -> Pooled:
+    if isinstance(sampling, Pairs):
+        return _as_form(_outer(sampling.P, xp.ones((1, 1))))
+    return sampling if isinstance(sampling, Pooled) else pool(sampling.classes)
+
+
+def _as_form(moments: Array) -> Pooled:
+    p = moments.shape[-1]
     return Pooled((moments + xp.moveaxis(moments, 1, -1)).reshape(-1, p * p, p * p))
 
 

@@ -53,15 +53,15 @@ def read_absorbed(absorb: Any, problem: Problem) -> list[Factor]:
         absorb = [absorb[name] for name in absorb.columns]
     named = each_of(absorb, "absorb")
     for name, labels in named.items():
-        if np.ndim(labels) != 1:
+        if np.shape(labels)[-1:] != problem.shape[:1] and np.ndim(labels) != 1:
             raise ValueError(
-                f"{name} must have shape ({problem.shape[0]},), a label for each row, but got "
+                f"{name} must have shape (..., {problem.shape[0]}), a label for each row, but got "
                 f"{np.shape(labels)}. Pass several factors as a list, absorb=[firm, year]."
             )
         if is_traced(labels) and np.dtype(jax.numpy.result_type(labels)).kind == "f":
             raise TypeError(f"Traced labels in {name} must be integers, as floats may be missing.")
     factors = [read_factor(labels, problem, name) for name, labels in named.items()]
-    return sorted(factors, key=lambda factor: -factor.size)
+    return sorted(map(Factor.compact, factors), key=lambda factor: -factor.size)
 
 
 def solve_absorbed(

@@ -101,7 +101,7 @@ class _GappedRows(DenseRows):
         return super().origin()[0], self.head.origin()[1]
 
 
-def _solve_exact(*rows: Operand, **options: bool) -> Solution:
+def _solve_exact(*rows: Operand, **options: Any) -> Solution:
     limit = float(np.finfo(precision()).max)  # which the null vector of a column of zeros exceeds
     with stored_as(DOUBLE):
         found = solve_batch(*rows, **options)

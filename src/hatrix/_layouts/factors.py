@@ -37,6 +37,12 @@ class Factor(NamedTuple):
         codes = self.codes.value
         return None if is_traced(codes) or codes.size != codes.shape[-1] else np.ravel(codes)
 
+    def compact(self) -> "Factor":
+        """With codes that each model counts from 0."""
+        if self.most == self.size:
+            return self
+        return Factor(self.codes.map(renumber), self.most, self.most)
+
     def within(self, groups: Array) -> "Factor":
         """For models that each have the rows of one of `groups (n,)`, and perhaps one more row."""
         codes = self.fixed

@@ -7,6 +7,7 @@ is counted by drawing null vectors of D until they show nothing new.
 """
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -130,4 +131,4 @@ def _hidden(dummies: Dummies, known: Dummies) -> Array:
 
 def scattered(size: int, seed: Array | int) -> Array:
     """`(1, size)`: numbers without a pattern."""
-    return xp.sin(xp.sqrt(seed + np.e) * (np.pi + xp.arange(size)) ** 2)[None]
+    return xp.sin(xp.sqrt(seed + math.e) * (np.pi + xp.arange(size)) ** 2)[None]
