@@ -28,6 +28,7 @@ import numpy as np
 
 _STEP = 1 / 256
 _W = np.arange(0, 16, _STEP)
+_NODES = np.linspace(0, 1, 192)
 # As (the most statistics, a prime number of points, a primitive root of it). The work is
 # points × k², so larger families get fewer points.
 _LATTICES = ((50, 65537, 3), (150, 12289, 11), (math.inf, 3457, 7))
@@ -65,18 +66,24 @@ def _multipliers(n: int, root: int, k: int) -> list[int]:
     return chosen
 
 
-def _normals(correlation: np.ndarray) -> np.ndarray:
-    """`(k, points)`: evenly spread normals with these correlations."""
-    k = len(correlation)
+@functools.lru_cache(maxsize=4)
+def _lattice(k: int) -> np.ndarray:
+    """`(k, points)`: evenly spread independent normals. Float32 is finer than the `_STEP`."""
     n, generator = next((n, root) for most, n, root in _LATTICES if k <= most)
     # Folding each coordinate back on itself makes the integrand periodic, as a lattice needs.
     folded = np.r_[_quantiles(n)[::2], _quantiles(n)[-2::-2]]
     shifts = (np.arange(1, k + 1) ** 2 * (math.sqrt(5) - 1) / 2 % 1 * n).astype(int)
     steps = np.arange(n) * np.array(_multipliers(n, generator, k))[:, None] + shifts[:, None]
+    return folded[steps % n].astype(np.float32)
+
+
+def _normals(correlation: np.ndarray) -> np.ndarray:
+    """The lattice, with these correlations."""
     # A triangular root is unique, and uses only as many dimensions as ρ has rank.
     values, vectors = np.linalg.eigh(correlation)
     root = np.linalg.cholesky((vectors * np.maximum(values, 1e-10)) @ vectors.T)
-    return root @ folded[steps % n]
+    # BLAS would wake its threads, which costs more than so thin a product.
+    return np.einsum("ij,jn->in", root.astype(np.float32), _lattice(len(root)))
 
 
 class LargestT:
@@ -89,12 +96,14 @@ class LargestT:
         Z, shares = _normals(correlation), np.zeros(len(_W))
         for j, row in enumerate(correlation):
             rho = np.delete(row, j)[:, None]
-            r = np.delete(Z, j, 0) - rho * Z[j]
+            r = np.delete(Z, j, 0)
+            r -= rho.astype(r.dtype) * Z[j]
+            u, v = (r * (1 / (_STEP * (1 + side))).astype(r.dtype) for side in (-rho, rho))
             # r and −r are equally likely, and the pair of them has less variance than one.
-            for above, below in ((1 - rho, 1 + rho), (1 + rho, 1 - rho)):
-                m = np.maximum(r / above, r / -below).max(0, initial=0)
-                nearest = np.minimum(m / _STEP + 0.5, len(_W) - 1).astype(np.intp)
-                shares += np.bincount(nearest, minlength=len(_W)) / (2 * len(m))
+            for above, below in ((u, v), (v, u)):
+                steps = np.maximum(above.max(0, initial=0), -below.min(0, initial=0))
+                nearest = np.minimum(steps + 0.5, len(_W) - 1).astype(np.intp)
+                shares += np.bincount(nearest, minlength=len(_W)) / (2 * len(steps))
         tails = _two_tails()
         beyond = np.append(np.cumsum((shares * tails)[::-1])[-2::-1], 0)
         G = tails * np.cumsum(shares) + beyond
@@ -109,11 +118,20 @@ class LargestT:
         return np.exp(np.minimum(np.concatenate(parts), 0))
 
     def critical(self, alpha: float, df: np.ndarray) -> np.ndarray:
-        """The t whose `pvalue` is `alpha`, by bisection on its logarithm."""
+        """The t whose `pvalue` is `alpha`: by bisection on its logarithm, and then along chords."""
         df, index = np.unique(df, return_inverse=True)
+
+        def excess(log_t: np.ndarray) -> np.ndarray:
+            return np.log(np.maximum(self.pvalue(np.exp(log_t), df), 1e-300) / alpha)
+
         log_t = np.zeros(len(df))
-        for step in 32 / 2 ** np.arange(36):
-            log_t += np.where(self.pvalue(np.exp(log_t), df) > alpha, step, -step)
+        for step in 16 / 2 ** np.arange(12):
+            log_t += np.where(excess(log_t) > 0, step, -step)
+        before, earlier = log_t + step, excess(log_t + step)
+        for _ in range(4):
+            now = excess(log_t)
+            change = now * (log_t - before) / np.where(now == earlier, np.inf, now - earlier)
+            before, earlier, log_t = log_t, now, log_t - np.clip(change, -step, step)
         return np.exp(log_t)[index]
 
     def _log_tail(self, t: np.ndarray, df: np.ndarray) -> np.ndarray:
@@ -121,7 +139,7 @@ class LargestT:
         u = np.log1p(t * t / (2 * a))
         # The trapezoid rule, between the points where g has fallen by a factor of e²⁵ or more.
         reach = 25 / a + np.sqrt(50 / a)
-        s = -reach + (reach + np.log1p(reach)) * np.linspace(0, 1, 192)
+        s = -reach + (reach + np.log1p(reach)) * _NODES
         g, w = np.exp(-a * (np.expm1(s) - s)), t * np.exp((s - u) / 2)
         # Beyond the table, G·exp(w²/2) falls as 1/w.
         scaled = np.exp(np.interp(w, _W, self._log_scaled)) / np.maximum(w / _W[-1], 1)
