@@ -94,3 +94,20 @@ def test_adjusted_pvalues_do_not_count_nan(method):
     p = np.random.default_rng(0).uniform(size=40).round(2) ** 3
     expected = multipletests(p, method=f"fdr_{method}" if len(method) == 2 else method)[1]
     close(hx.adjust_pvalues(np.insert(p, 7, np.nan), method), np.insert(expected, 7, np.nan))
+
+
+@pytest.mark.parametrize("aliased", [False, True])
+def test_anova_of_many_terms_drops_each_in_turn(aliased):
+    rng = np.random.default_rng(0)
+    X, y = hx.add_intercept(rng.normal(50, 1, (30, 9))), rng.normal(1e3, 1, 30)
+    X[:, 9] = X[:, 1] - X[:, 3] if aliased else X[:, 9]
+    terms = {"a": [2, 1], "b": [3], "c": [8, 4]} | {f"x{j}": [j] for j in (5, 6, 7, 9)}
+
+    def refit(dropped):
+        kept = np.delete(X, dropped, 1)
+        coef, _, rank, _ = np.linalg.lstsq(kept, y - 1e3, 1e-10)
+        return np.sum((y - 1e3 - kept @ coef) ** 2), -rank
+
+    gains = np.subtract(list(map(refit, terms.values())), refit([]))
+    table = hx.anova(hx.ols(X, y), terms)
+    np.testing.assert_allclose(np.c_[table.sum_sq, table.df], gains, 1e-8, 1e-10)

@@ -1,7 +1,7 @@
 """Named groups of columns, and the subspace on which each type of ANOVA tests each of them."""
 
 import numbers
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -14,15 +14,19 @@ from hatrix._kernel import (
     Solution,
     added_bases,
     length,
+    orthonormalize,
     rank_tolerance,
     row_products,
     triangular_factor,
 )
 
 Columns = tuple[int, ...]
+Pair = tuple[Columns, Columns]
+"""A base and a term."""
 Terms: TypeAlias = Mapping[Any, int | slice | ArrayLike]
 """Names, and the columns of each."""
 AnovaType: TypeAlias = Literal[1, 2, 3]
+_FEW = 4  # terms, which do not repay the compiling of a second method
 
 
 class TermTest(NamedTuple):
@@ -84,28 +88,63 @@ def term_bases(solution: Solution, plan: tuple[TermTest, ...]) -> tuple[Array, A
     p = solution.inverse.shape[-1]
     width = max(len(c.term) for c in plan)
     pairs = [(c.base, c.term) for c in plan] + [(c.type2_base, c.term) for c in plan]
-    # In the order of X, the factor is triangular: each live column adds its own unit vector.
-    distinct = sorted(dict.fromkeys(pairs), key=_in_order)
-    moved = [pair for pair in distinct if not _in_order(pair)]
-    terms = np.array([[*t, *[p] * (width - len(t))] for _, t in distinct[len(moved) :]], int)
-    units = np.eye(p + 1, p)[terms.reshape(-1, width)]
-    bases = xp.where(solution.aliased[:, None, None], 0, units)
-    if moved:
-        size = max(len(b) + len(t) for b, t in moved)
-        order = [[*b, *t, *[p] * (size - len(b) - len(t))] for b, t in moved]
-        rows = [[*range(len(b), len(b) + len(t)), *[size] * (width - len(t))] for b, t in moved]
-        added = xp.pad(added_bases(solution, np.array(order)), ((0, 0), (0, 0), (0, 1), (0, 0)))
-        bases = xp.concatenate([added[:, np.arange(len(moved))[:, None], np.array(rows)], bases], 1)
+    moved = [pair for pair in dict.fromkeys(pairs) if not _in_order(pair)]
+    last = [(b, t) for b, t in moved if len(b) + len(t) == p]
+    last = last if len(last) > _FEW else []
+    kinds = {
+        _leading: [pair for pair in dict.fromkeys(pairs) if _in_order(pair)],
+        _added: [pair for pair in moved if pair not in last],
+        _added_last: last,
+    }
+    bases = xp.concatenate([find(solution, own, width) for find, own in kinds.items() if own], 1)
+    distinct = [pair for own in kinds.values() for pair in own]
     tested, marginal = np.split(np.array([distinct.index(pair) for pair in pairs]), 2)
     ranks = dimension(bases)
     ambiguous = ranks[:, tested] < ranks[:, marginal]
     return xp.where(ambiguous[..., None, None], 0, bases[:, tested]), ambiguous
 
 
-def _in_order(pair: tuple[Columns, Columns]) -> bool:
+def _in_order(pair: Pair) -> bool:
     """Whether a base and then a term are the first columns of X."""
     columns = [*pair[0], *sorted(pair[1])]
     return columns == list(range(len(columns)))
+
+
+def _padded(rows: Sequence[Sequence[int]], width: int, filler: int) -> np.ndarray:
+    return np.array([[*row, *[filler] * (width - len(row))] for row in rows])
+
+
+def _rows_of(matrix: Array, pairs: list[Pair], width: int) -> Array:
+    """`(b, pairs, width, p)`: each term's rows of `matrix (b, p, p)`, and then zeros."""
+    rows = _padded([term for _, term in pairs], width, matrix.shape[1])
+    return xp.pad(matrix, ((0, 0), (0, 1), (0, 0)))[:, rows]
+
+
+def _leading(solution: Solution, pairs: list[Pair], width: int) -> Array:
+    """In the order of X the factor is triangular, so each live column adds its own unit vector."""
+    units = xp.where(solution.aliased[:, None], 0, xp.eye(solution.aliased.shape[1]))
+    return _rows_of(units, pairs, width)
+
+
+def _added(solution: Solution, pairs: list[Pair], width: int) -> Array:
+    """By Gram–Schmidt on each base and then its term."""
+    size = max(len(base) + len(term) for base, term in pairs)
+    orders = _padded([base + term for base, term in pairs], size, solution.aliased.shape[1])
+    added = xp.pad(added_bases(solution, orders), ((0, 0), (0, 0), (0, 1), (0, 0)))
+    rows = _padded([range(len(base), len(base) + len(term)) for base, term in pairs], width, size)
+    return added[:, np.arange(len(pairs))[:, None], rows]
+
+
+def _added_last(solution: Solution, pairs: list[Pair], width: int) -> Array:
+    """At full rank, a term's rows of the inverse factor are orthogonal to all other columns.
+
+    That spares each term the p³ steps of Gram–Schmidt on the rest.
+    """
+    return ops.cond(
+        solution.aliased.any(),
+        lambda: _added(solution, pairs, width),
+        lambda: orthonormalize(_rows_of(solution.inverse, pairs, width))[0],
+    )
 
 
 def effects_along(estimate: Estimate, bases: Array) -> Array:
