@@ -218,3 +218,17 @@ def test_importing_hatrix_imports_no_extra():
     extras = {"pandas", "narwhals", "formulaic", "matplotlib"}
     code = f"import sys, hatrix; hatrix.lm, hatrix.plot.qq; print(*{extras} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == ""
+
+
+@pytest.mark.parametrize("term", ["x^2", "x**2", "log(x) ^ 2", "z:x**3"])
+def test_a_power_that_would_be_dropped_is_refused(term):
+    data = {"x": [1, 2, 3, 5, 8], "z": [0, 1, 1, 4, 2], "y": [1, 4, 2, 8, 9]}
+    with pytest.raises(ValueError, match=r"For a power, write I\((x|log\(x\))\*\*2\)"):
+        hx.lm(f"y ~ x + {term}", data)
+    assert hx.lm("y ~ (x + z)^2", data).names == hx.lm("y ~ .**2", data).names
+
+
+def test_a_name_in_the_index_is_pointed_out():
+    data = pd.DataFrame({"t": [1, 2, 3], "y": [1, 4, 2]}).set_index("t")
+    with pytest.raises(ValueError, match=r"data.reset_index"):
+        hx.lm("y ~ 1", data, time="t", window=2)

@@ -250,3 +250,16 @@ def test_type_3_blames_an_empty_cell_only_if_there_is_one():
 def test_mistakes_are_named(call, message):
     with pytest.raises(ValueError, match=message):
         call(hx.lm(ANCOVA, DATA))
+
+
+def test_a_model_may_have_more_variables_than_an_array_has_axes():
+    values = np.random.default_rng(0).normal(size=(90, 71))
+    model = hx.lm("y ~ .", pd.DataFrame(values, columns=["y", *(f"x{j}" for j in range(70))]))
+    close(model.trends(var="x7").estimate, model.fit.coef[8], rtol=1e-8)
+    close(model.means("x0", at={"x0": [values[:, 1].mean()]}).estimate, values[:, 0].mean())
+
+
+def test_a_level_that_names_two_cells_is_refused():
+    data = {"a": ["x y", "x"] * 6, "b": ["z", "z", "y z", "y z"] * 3, "y": np.arange(12) ** 2}
+    with pytest.raises(ValueError, match="Several means are called 'x y z'"):
+        hx.lm("y ~ a * b", data).pairs(["a", "b"], ref=("x y", "z"))

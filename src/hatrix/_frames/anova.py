@@ -95,9 +95,7 @@ def _empty_cells(fitted: Fitted, sample: Sample, terms: list[Term]) -> np.ndarra
     for term in terms:
         crossed = [factors[name] for name in term if name in factors]
         if len(crossed) > 1:
-            sizes = [len(factor.levels) for factor in crossed]
-            cells = np.ravel_multi_index([factor.codes for factor in crossed], sizes, "clip")
-            filled = np.count_nonzero(sample.tally(cells, math.prod(sizes)), -1)
+            filled = sample.has_levels(*crossed).sum(-1)
             lacks = filled < math.prod(sample.has_levels(factor).sum(-1) for factor in crossed)
             empty |= np.asarray(lacks)[..., None] & [set(other) < set(term) for other in terms]
     return empty

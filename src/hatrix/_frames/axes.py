@@ -44,6 +44,12 @@ def connected(sets: Iterable[Iterable[str]]) -> list[list[str]]:
     return unions
 
 
+def crossing(sizes: Sequence[int]) -> np.ndarray:
+    """`(axes, points)`: every combination of positions. `np.indices` stops at 64 axes."""
+    strides = np.array([math.prod(sizes[i + 1 :]) for i in range(len(sizes))], int)
+    return np.arange(math.prod(sizes)) // strides[:, None] % np.array(sizes, int)[:, None]
+
+
 def _rowwise_product(parts: Sequence[np.ndarray]) -> np.ndarray:
     """Every product of a column of each `(..., m, columns)`. The last part varies fastest."""
 
@@ -95,8 +101,7 @@ def factor_axis(
     for name in sorted(parents, key=lambda name: len(parents[name])):
         family = [design.factors[member] for member in (*parents[name], name)]
         sizes = [len(factor.levels) for factor in family]
-        cells = np.ravel_multi_index([factor.codes for factor in family], sizes, "clip")
-        present = sample.tally(cells, math.prod(sizes)) > 0
+        present = sample.has_levels(*family)
         present = present.reshape(*present.shape[:-1], -1, sizes[-1])
         if name in chosen:
             present = present & np.isin(np.arange(sizes[-1]), chosen[name])
@@ -159,7 +164,7 @@ def covariate_axis(
     sizes = [values.shape[-1] for values in settings.values()]
     shape = (*batch, math.prod(sizes))
     require_memory(64 * math.prod(shape), f"{shape[-1]:,} values of covariates", "Set some in at.")
-    codes = dict(zip(settings, np.indices(sizes).reshape(len(sizes), shape[-1]), strict=True))
+    codes = dict(zip(settings, crossing(sizes), strict=True))
     points = {c: np.broadcast_to(a[..., codes[c]], shape) for c, a in settings.items()}
 
     def evaluate(expression: Expression, points: Mapping[str, np.ndarray]) -> np.ndarray:

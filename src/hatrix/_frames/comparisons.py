@@ -42,6 +42,11 @@ class Comparisons(NamedTuple):
             total += np.where(weight == 0, 0, weight * values[..., index, :])
         return total
 
+    def within(self, families: np.ndarray) -> "Comparisons":
+        """The same rows for each of the `families (f, means)` in turn."""
+        cells = families[:, self.cells].reshape(-1, self.cells.shape[1])
+        return Comparisons([], cells, np.tile(self.weights, (len(families), 1)))
+
     def differences(self) -> "Comparisons":
         """Each row minus each later one."""
         i, j = np.triu_indices(len(self.cells), 1)
@@ -86,6 +91,8 @@ def _position(level: Any, names: list[str]) -> int:
     name = " ".join(map(str, level if isinstance(level, tuple | list) else [level]))
     spellings = [name, f"{name}.0", name.removesuffix(".0")]
     for spelling in spellings[: 1 if isinstance(level, str) else 3]:
+        if names.count(spelling) > 1:
+            raise ValueError(f"Several means are called {spelling!r}. Rename a level.")
         if spelling in names:
             return names.index(spelling)
     raise unknown("level", level, names, "the means")

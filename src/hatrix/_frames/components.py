@@ -14,7 +14,6 @@ from hatrix._frames.fitted import Fitted, tidy
 from hatrix._frames.groups import read_grouping
 from hatrix._frames.pieces import UNUSED, pieces_of
 from hatrix._frames.table import Frame, Repeated, Table
-from hatrix._frames.times import require_same_kind
 
 
 class Component(NamedTuple):
@@ -175,11 +174,7 @@ def at_new_rows(fitted: Fitted, table: Table, by: np.ndarray | None) -> np.ndarr
                 'columns, as in "y ~ x + (1 | g)". diagnostics() has them for the fitted rows.'
             )
         term, design = part.origin
-        data = table.read(term.effects.columns)
-        for name, column in data.items():
-            require_same_kind(design.data[name], column, name)
-        values = {name: design.evaluate(e, data) for name, e in term.effects.variables.items()}
-        Z = design.matrix(values, table.size)[:, list(map(design.names.index, part.names))]
+        Z = design.at(table)[:, list(map(design.names.index, part.names))]
         labels = read_grouping(table, term.groups)
         new = labels.levels.tolist()
         if new and _kinds(new[0]) != _kinds(part.levels[0]):
@@ -187,8 +182,7 @@ def at_new_rows(fitted: Fitted, table: Table, by: np.ndarray | None) -> np.ndarr
                 f"{part.group} was fitted with labels such as {part.levels[0]!r}, but now holds "
                 f"{new[0]!r}."
             )
-        position = {level: code for code, level in enumerate(part.levels)}
-        codes = np.array([*(position.get(level, -1) for level in new), -1])[labels.codes]
+        codes = labels.recoded(part.levels).codes
         terms.append((codes, np.where(labels.missing[:, None], np.nan, Z)))
     return _sum(fitted, fit, by, terms)
 

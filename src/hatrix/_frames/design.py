@@ -12,7 +12,8 @@ from hatrix._execution import require_memory
 from hatrix._frames.expressions import Categories, Expression, Numbers, categories
 from hatrix._frames.extras import transforms
 from hatrix._frames.formula import Formula, Term
-from hatrix._frames.table import Series, as_numbers, example_of_text, is_quantity
+from hatrix._frames.table import Series, Table, as_numbers, example_of_text, is_quantity
+from hatrix._frames.times import require_same_kind
 
 Values = dict[str, Numbers | Categories]
 Product = tuple[tuple[str, bool], ...]
@@ -128,9 +129,21 @@ class Design:
             X[j] = functools.reduce(_times, parts) if parts else 1
         return np.ascontiguousarray(np.moveaxis(X, 0, -1))  # groups gather whole rows
 
+    def at(self, table: Table) -> np.ndarray:
+        """The `matrix` of new rows."""
+        formula = self.formula
+        expressions = [*formula.variables.values(), *formula.offsets]
+        data = table.read(name for expression in expressions for name in expression.columns)
+        for name, column in data.items():
+            require_same_kind(self.data[name], column, name)
+        values = {name: self.evaluate(e, data) for name, e in formula.variables.items()}
+        for expression in formula.offsets:
+            self._evaluate_rowwise(expression, data)
+        return self.matrix(values, table.size)
+
     def evaluate(self, expression: Expression, data: Mapping[str, Series]) -> Numbers | Categories:
         """A variable on new rows, in the terms of the fitted ones."""
-        name, value = expression.name, self.evaluate_rowwise(expression, data)
+        name, value = expression.name, self._evaluate_rowwise(expression, data)
         if name in self.factors:
             if isinstance(value, Numbers):
                 value = categories(value.columns[0])
@@ -141,7 +154,7 @@ class Design:
             )
         return value
 
-    def evaluate_rowwise(
+    def _evaluate_rowwise(
         self, expression: Expression, data: Mapping[str, Series]
     ) -> Numbers | Categories:
         """Code such as `x.rank()` would mean something else on other rows, so it is refused."""

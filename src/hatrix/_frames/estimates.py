@@ -71,25 +71,17 @@ def once(values: Columns) -> Columns:
     return {name: np.asarray(column)[..., None] for name, column in values.items()}
 
 
-def linear(fit: Fit, L: np.ndarray, level: float | None, value: Any = 0.0) -> Columns:
+def linear(
+    fit: Fit, L: np.ndarray, level: float | None, value: Any = 0.0, last: str = "estimable"
+) -> Columns:
     """`(..., k)` columns for the rows of `L (..., k, p)`, with intervals if there is a `level`."""
-    test = fit.contrast(L, value)
-    values = {
-        name: getattr(test, name) for name in ("estimate", "stderr", "df", "tvalue", "pvalue")
-    }
+    test, fields = fit.contrast(L, value), ("estimate", "stderr", "df", "tvalue", "pvalue")
+    values = {name: getattr(test, name) for name in fields}
     if level is not None:
-        values["lower"], values["upper"] = interval(fit, L, level)
-    return values | {"estimable": test.estimable}
-
-
-def interval(fit: Fit, L: np.ndarray, level: float) -> tuple[Any, Any]:
-    """For Lβ. Beside absorbed effects that is a contrast, and no prediction."""
-    if fit._estimate.solution.absorbed is None:
-        return fit.predict_interval(L, level=level)
-    require_level(level)
-    test = fit.contrast(L)
-    margin = elementwise(t_critical, 1 - level, test.df) * test.stderr
-    return test.estimate - margin, test.estimate + margin
+        require_level(level)
+        margin = elementwise(t_critical, 1 - level, test.df) * test.stderr
+        values["lower"], values["upper"] = test.estimate - margin, test.estimate + margin
+    return values | {last: getattr(test, last)}
 
 
 def require_level(level: float) -> None:

@@ -46,7 +46,7 @@ class Categories(NamedTuple):
 
     def recoded(self, levels: Any) -> "Categories":
         """In terms of other levels. A level that they lack becomes missing."""
-        position = {level: code for code, level in enumerate(levels.tolist())}
+        position = {level: code for code, level in enumerate(levels)}
         codes = np.array([position.get(level, -1) for level in self.levels.tolist()] + [-1])
         return Categories(codes[self.codes], levels, self.contrasts)
 

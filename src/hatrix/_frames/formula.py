@@ -1,5 +1,6 @@
 """A formula's text as responses, terms and offsets. formulaic does the parsing."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -101,6 +102,12 @@ def _parse(text: str, names: Sequence[Any], reserved: Sequence[str], context: Ma
     for kind, token in tokens:
         if kind == "name" and token != "." and token not in names:
             raise unknown("column", token, names, "data")
+    for (kind, token), after in itertools.pairwise(tokens):
+        if kind in ("name", "python") and token != "." and after[1] in ("^", "**"):
+            raise ValueError(
+                f"In a formula {after[1]} crosses terms, so {token}{after[1]}2 would be {token} "
+                f"itself. For a power, write I({token}**2)."
+            )
 
     def read(term: Any) -> list[Expression]:
         kinds = [factor.eval_method.value for factor in term.factors]

@@ -85,7 +85,7 @@ def build_cells(
     shape = (*fitted.sample.tally().shape[:-1], math.prod(sizes))
     what = f"{shape[-1]:,} means for each model"
     require_memory(24 * math.prod(shape) * len(design.names), what, "Name fewer factors.")
-    picks = np.indices(sizes).reshape(len(sizes), shape[-1])
+    picks = axes.crossing(sizes)
     codes: dict[str, np.ndarray] = {}
     ranks, labels = {}, {}
     for (own, _, _), pick in zip(parts, picks, strict=True):

@@ -156,7 +156,7 @@ def lm(
         precisions: np.ndarray | None = weights_like(matrix, weights, table, axis, parsed.columns)
     else:
         precisions = read_numbers(table, weights, "weights")
-    known = read_offset(table, offset, parsed, columns)
+    known = read_offset(table, offset, parsed)
     gaps: dict[str, Any] = {name: value.missing for name, value in values.items()}
     for role, numbers in (("a weight", precisions), ("an offset", known)):
         gaps[role] = np.False_ if numbers is None else np.isnan(numbers)

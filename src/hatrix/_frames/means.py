@@ -1,5 +1,6 @@
 """Tables of marginal means or slopes, and of contrasts among them, adjusted for their number."""
 
+import itertools
 import math
 from typing import Any, get_args
 
@@ -42,40 +43,41 @@ def contrasts(
         count = sum(math.comb(len(family), 2) for family in cells.families)
         size = 256 * count * math.prod(fit.shape)
         require_memory(size, f"{count:,} pairs for each model", "Compare fewer levels.")
-    families, parts = [], []
-    for family in cells.families:
-        own = comparisons(method, [names[i] for i in family], ref)
-        if own.labels:
-            families.append(family)
-            parts.append(own._replace(cells=family[own.cells]))
+    # A run of families with the same levels is one batch, `(families, means)`.
+    runs = itertools.groupby(cells.families, lambda family: [names[i] for i in family])
+    parts = [(comparisons(method, levels, ref), np.array(list(run))) for levels, run in runs]
+    parts = [(rows, families) for rows, families in parts if rows.labels]
     if not parts:
         raise ValueError(f"There is nothing to compare among the means of {cells.compared}.")
     if fitted.sample.absorbed and not cells.slopes:
         for name in cells.compared:
             require_unabsorbed(fitted, name, f"A comparison of the levels of {name}")
-        if any(np.any(abs(p.weights.sum(1)) > 1e-12 * abs(p.weights).sum(1)) for p in parts):
+        if any(np.any(abs(p.weights.sum(1)) > 1e-12 * abs(p.weights).sum(1)) for p, _ in parts):
             fitted.require_every_effect("A contrast whose weights do not sum to 0")
     if adjust is None:
         adjust = ADJUSTED_BY[method] if isinstance(method, str) else "none"
     choice("adjust", adjust, get_args(Adjustment))
 
     tables = []
-    for family, part in zip(families, parts, strict=True):
-        values = _estimates(fit, cells, part)
+    for rows, families in parts:
+        values = _estimates(fit, cells, rows, families)
         if adjust == "tukey":
-            pvalue, critical = _tukey(values, part, cells.present[..., family], 1 - level)
+            pvalue, critical = _tukey(values, rows, cells.present[..., families], 1 - level)
         elif adjust in ("dunnett", "mvt"):
-            pvalue, critical = _joint(values, _correlations(fit, cells, part, values), 1 - level)
+            pairs = _correlations(fit, cells, rows, families, values["stderr"])
+            pvalue, critical = _joint(values, pairs, 1 - level)
         else:
             pvalue, critical = _by_count(values, adjust, 1 - level)
         estimate, margin = values["estimate"], critical * values["stderr"]
         table = {name: values[name] for name in ("estimate", "stderr", "df", "tvalue")}
         table |= {"pvalue": pvalue, "lower": estimate - margin, "upper": estimate + margin}
         table |= {"unadjusted_pvalue": values["pvalue"], "estimable": values["estimable"]}
-        tables.append(table)
-    first = np.repeat([family[0] for family in families], [len(part.labels) for part in parts])
+        tables.append({name: a.reshape(*fit.shape, -1) for name, a in table.items()})
+    first = np.concatenate([families[:, 0].repeat(len(rows.labels)) for rows, families in parts])
     labels = {free_name(n, {"contrast"}): [cells.labels[n][i] for i in first] for n in cells.within}
-    labels["contrast"] = [label for part in parts for label in part.labels]
+    labels["contrast"] = [
+        label for rows, families in parts for label in rows.labels * len(families)
+    ]
     return fitted.frame(labels, _joined(tables))
 
 
@@ -83,15 +85,16 @@ def _joined(tables: list[Columns]) -> Columns:
     return {name: np.concatenate([table[name] for table in tables], -1) for name in tables[0]}
 
 
-def _estimates(fit: Fit, cells: Cells, rows: Comparisons) -> Columns:
-    """A few rows at a time: all pairs of 600 means would have 10⁸ coefficients."""
+def _estimates(fit: Fit, cells: Cells, rows: Comparisons, families: np.ndarray) -> Columns:
+    """`(..., families, rows)`, a few at a time: all pairs of 600 means have 10⁸ coefficients."""
+    rows = rows.within(families)
     step = max((1 << 19) // cells.L[..., 0, :].size, 16)
     tables = []
     for chunk in (slice(start, start + step) for start in range(0, len(rows.cells), step)):
         offset = rows.of(cells.offset[..., None], chunk)[..., 0]
         values = linear(fit, rows.of(cells.L, chunk), None, -offset)
         tables.append(values | {"estimate": values["estimate"] + offset})
-    return _joined(tables)
+    return {name: a.reshape(*fit.shape, len(families), -1) for name, a in _joined(tables).items()}
 
 
 def _tukey(
@@ -127,17 +130,19 @@ def _by_count(values: Columns, adjust: str, alpha: float) -> tuple[np.ndarray, n
     return p, elementwise(t_critical, each, values["df"])
 
 
-def _correlations(fit: Fit, cells: Cells, rows: Comparisons, values: Columns) -> np.ndarray:
+def _correlations(
+    fit: Fit, cells: Cells, rows: Comparisons, families: np.ndarray, stderr: np.ndarray
+) -> np.ndarray:
     """`(..., pairs)`, from var(a − b) = var a + var b − 2 cov(a, b), which suits every fit."""
     k = len(rows.labels)
     if k > _MOST_JOINT:
         raise ValueError(
             f'{k:,} contrasts are too many to adjust jointly. Pass adjust="sidak" or "holm".'
         )
-    a, b = (values["stderr"][..., index] for index in np.triu_indices(k, 1))
+    a, b = (stderr[..., index] for index in np.triu_indices(k, 1))
     if k == 1:
         return a
-    between = _estimates(fit, cells, rows.differences())["stderr"]
+    between = _estimates(fit, cells, rows.differences(), families)["stderr"]
     with np.errstate(all="ignore"):
         return np.clip(np.nan_to_num((a / b + b / a - between / a * between / b) / 2), -1, 1)
 

@@ -15,7 +15,6 @@ from hatrix._frames.estimates import Columns
 from hatrix._frames.fitted import Fitted, tidy
 from hatrix._frames.sample import read_numbers, read_offset
 from hatrix._frames.table import Frame, Table
-from hatrix._frames.times import require_same_kind
 
 Interval: TypeAlias = Literal["mean", "observation"]
 
@@ -54,16 +53,10 @@ def _new_rows(fitted: Fitted, table: Table, offset: Any) -> tuple[np.ndarray, An
     """The design, offset and group codes of new rows. There are no codes without the by columns."""
     fitted.require_every_effect("A prediction")
     design, groups = fitted.design, fitted.sample.groups
-    formula = design.formula
-    expressions = [*formula.variables.values(), *formula.offsets]
-    data = table.read(name for expression in expressions for name in expression.columns)
-    for name, column in data.items():
-        require_same_kind(design.data[name], column, name)
-    values = {name: design.evaluate(e, data) for name, e in formula.variables.items()}
-    X = design.matrix(values, table.size)
-    for expression in formula.offsets:
-        design.evaluate_rowwise(expression, data)
-    known = read_offset(table, _source(fitted, "offset", offset), formula, data)
+    X, known = (
+        design.at(table),
+        read_offset(table, _source(fitted, "offset", offset), design.formula),
+    )
     codes = None
     if groups and any(name in table.names for name in groups.labels):
         codes = groups.match(table)

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,7 @@ from hatrix._frames.formula import Formula
 from hatrix._frames.groups import Groups
 from hatrix._frames.pieces import in_batches, join
 from hatrix._frames.responses import from_formula
-from hatrix._frames.table import Series, Table, as_numbers
+from hatrix._frames.table import Table, as_numbers
 from hatrix._inference.batch import operand_of
 from hatrix._inference.influence import Influence, influence_of
 from hatrix._inference.robust import Robust
@@ -210,9 +210,11 @@ class Sample:
         two &= ends[..., :1] < ends[..., 1:]
         return np.where(two, ends, self.mean(values)) if two.any() else self.mean(values)
 
-    def has_levels(self, factor: Categories) -> np.ndarray:
-        """`(..., levels)`: whether each model has a row of each level."""
-        return self.tally(factor.codes, len(factor.levels)) > 0
+    def has_levels(self, *factors: Categories) -> np.ndarray:
+        """`(..., cells)`: whether each model has a row of each combination of their levels."""
+        sizes = [len(factor.levels) for factor in factors]
+        cells = np.ravel_multi_index([factor.codes for factor in factors], sizes, "clip")
+        return self.tally(cells, math.prod(sizes)) > 0
 
     def mean(self, values: np.ndarray) -> np.ndarray:
         """`(..., 1)`: the unweighted mean over each model's rows."""
@@ -263,13 +265,11 @@ def read_numbers(table: Table, given: str | ArrayLike | None, what: str) -> np.n
     return as_numbers(table.beside(given, what), label).copy()
 
 
-def read_offset(
-    table: Table, given: str | ArrayLike | None, formula: Formula, data: Mapping[str, Series]
-) -> np.ndarray | None:
+def read_offset(table: Table, given: str | ArrayLike | None, formula: Formula) -> np.ndarray | None:
     """The sum of the argument and of the formula's offsets."""
     offset = read_numbers(table, given, "offset")
     if not formula.offsets:
         return offset
-    return from_formula(formula.offsets, data, "offset")[0].sum(0) + (
-        0 if offset is None else offset
-    )
+    data = table.read(name for expression in formula.offsets for name in expression.columns)
+    own = from_formula(formula.offsets, data, "offset")[0].sum(0)
+    return own if offset is None else own + offset

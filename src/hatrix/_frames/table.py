@@ -36,6 +36,8 @@ class Table:
 
     def column(self, name: str) -> Series:
         if name not in self.names:
+            if name in getattr(self.writer.row_index, "names", ()):
+                raise ValueError(f"{name!r} is in the index. Pass {self.name}.reset_index().")
             raise unknown("column", name, self.names, self.name)
         if self.frame.implementation.is_pandas():
             return as_series(self.frame.to_native()[name])

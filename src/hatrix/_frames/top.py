@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from hatrix._fitting.fit import Fit
-from hatrix._frames.estimates import Columns, interval
+from hatrix._frames.estimates import Columns, linear
 from hatrix._frames.fitted import Fitted, tidy
 from hatrix._frames.grid import Names
 from hatrix._frames.hypotheses import read_hypotheses
@@ -60,15 +60,10 @@ def top_table(
 
 def _tests(fit: Fit, labels: list[str], L: np.ndarray, value: np.ndarray, level: float) -> Columns:
     """`(...)` columns: a t test of one hypothesis, or an F test of several."""
-    each = fit.contrast(L, value)
-    if len(L) > 1:
-        joint = fit.f_test(L, value)
-        values = {f"estimate[{label}]": each.estimate[..., j] for j, label in enumerate(labels)}
-        fields = ("fvalue", "pvalue", "df_den", "log_pvalue")
-        return values | {"df_num": joint.df} | {name: getattr(joint, name) for name in fields}
-    lower, upper = interval(fit, L, level)
-    values = {
-        name: getattr(each, name) for name in ("estimate", "stderr", "df", "tvalue", "pvalue")
-    }
-    values |= {"lower": lower, "upper": upper, "log_pvalue": each.log_pvalue}
-    return {name: column[..., 0] for name, column in values.items()}
+    if len(L) == 1:
+        values = linear(fit, L, level, value, "log_pvalue")
+        return {name: column[..., 0] for name, column in values.items()}
+    each, joint = fit.contrast(L, value), fit.f_test(L, value)
+    values = {f"estimate[{label}]": each.estimate[..., j] for j, label in enumerate(labels)}
+    fields = ("fvalue", "pvalue", "df_den", "log_pvalue")
+    return values | {"df_num": joint.df} | {name: getattr(joint, name) for name in fields}

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from hatrix._execution import import_extra
 from hatrix._frames import means as marginal
 from hatrix._frames.grid import Names, build_cells, variable_named
 from hatrix._frames.model import Model
@@ -65,6 +66,8 @@ def lines(
         drawn += ax.plot(along[shown], center, color=f"C{i}")
     if design.data[x].dtype.kind == "M":
         ax.xaxis_date()  # matplotlib too counts days since 1970
+        dates = import_extra("matplotlib.dates", "plot")
+        ax.xaxis.set_major_formatter(dates.ConciseDateFormatter(ax.xaxis.get_major_locator()))
     response_name = fitted.responses[0] if len(fitted.responses) == 1 else "response"
     ax.set(xlabel=literal(x), ylabel=literal(f"{response_name}, with {100 * level:g}% band"))
     legend(ax, drawn, [label for *_, label in series])
