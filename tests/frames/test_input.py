@@ -232,3 +232,22 @@ def test_a_name_in_the_index_is_pointed_out():
     data = pd.DataFrame({"t": [1, 2, 3], "y": [1, 4, 2]}).set_index("t")
     with pytest.raises(ValueError, match=r"data.reset_index"):
         hx.lm("y ~ 1", data, time="t", window=2)
+
+
+def test_polars_needs_no_pyarrow():
+    code = """
+import sys; sys.modules["pyarrow"] = None
+import numpy as np, polars as pl, hatrix as hx
+i, rng = pl.int_range(24), np.random.default_rng(0)
+data = pl.select(
+    g=pl.format("g{}", i % 2), a=pl.format("a{}", i % 3).cast(pl.Enum(["a2", "a1", "a0"])),
+    day=i.cast(pl.Date), at=i.cast(pl.Datetime("ms", "UTC")), flag=pl.when(i > 0).then(i % 5 > 1),
+    price=(i * i).cast(pl.Decimal(9, 2)), y=rng.normal(size=24),
+)
+model = hx.lm("y ~ a + flag + price", data, by="g")
+rolling = hx.lm("y ~ day", data, by="a", time="at", window=4).statistics()
+assert rolling.select("a", "at").equals(data.select("a", "at"))
+assert model.pairs("a")["contrast"][0] == "a2 - a1"
+assert model.predictions(data)["estimate"].equals(model.diagnostics()["fitted"])
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)

@@ -242,4 +242,5 @@ class Writer(NamedTuple):
         values = labels.values
         if not isinstance(values, nw.Series):
             values = nw.new_series("", list(values), backend=self.backend)
-        return nw.maybe_reset_index(values[labels.positions])
+        # polars would read narwhals' own series through pyarrow, which may not be installed.
+        return nw.maybe_reset_index(values[labels.positions]).to_native()
