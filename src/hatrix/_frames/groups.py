@@ -18,14 +18,13 @@ class Groups:
     def __init__(self, table: Table, by: Sequence[str]) -> None:
         (codes, levels), *others = (read_labels(table, name, "by") for name in by)
         by = [column_of_labels(table, name) for name in by]
-        columns = [table.column(name) for name in by]
         for inner, inner_levels in others:
             codes, levels = _crossed(codes, inner, len(inner_levels))
         self.codes, self.size = codes.astype(np.int32), len(levels)
         rows = examples(codes, self.size)
         self.columns = {name: table.frame.get_column(name) for name in by}
         self.labels = {name: column[rows] for name, column in self.columns.items()}
-        self.keys = [column.iloc[rows] for column in columns]
+        self.keys = [Table(self.labels[name].to_frame().to_native()).column(name) for name in by]
 
     def crossed(self, codes: np.ndarray) -> np.ndarray:
         """Codes that give each group its own copy of these levels."""
