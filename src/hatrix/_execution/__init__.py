@@ -31,7 +31,7 @@ from hatrix._execution.hardware import (
     tile_options,
 )
 from hatrix._execution.indexes import same_rows, with_index_of
-from hatrix._execution.ledger import needs_autodiff
+from hatrix._execution.ledger import compiles_in, needs_autodiff
 from hatrix._execution.operands import (
     ABSENT,
     Operand,
@@ -65,6 +65,7 @@ __all__ = [
     "choice",
     "common",
     "common_precision",
+    "compiles_in",
     "concrete",
     "cores",
     "count",

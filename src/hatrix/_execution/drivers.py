@@ -121,6 +121,10 @@ class _Bound:
         return self.function(*args, **dict(self.options))
 
     @property
+    def compiles_in(self) -> float:
+        return getattr(self.function, "compiles_in", 0)
+
+    @property
     def needs_autodiff(self) -> bool:
         functions = self.function, *(value for _, value in self.options)
         return any(getattr(function, "needs_autodiff", False) for function in functions)

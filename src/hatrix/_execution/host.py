@@ -99,7 +99,8 @@ class HostLoop:
         size, ledger, first = -(-self.count // tiles), account(self.program), None
         if engine is None and ledger.price is None:
             first = self._numpy_tile(self._models(0, size), meter := Meter())
-            ledger.assess(meter, size, sum(s.numbers for s in self.sources))
+            least = getattr(self.tile.function, "compiles_in", 0)
+            ledger.assess(meter, size, sum(s.numbers for s in self.sources), least)
         finished = first is not None and tiles == 1
         if engine is None and ledger.charge(tiles, self.count) and not finished:
             return self._on_jax()

@@ -59,6 +59,16 @@ def needs_autodiff(function: Function) -> Function:
     return function
 
 
+def compiles_in(seconds: float) -> Callable[[Function], Function]:
+    """Mark a tile function that takes much longer to compile than its calls would suggest."""
+
+    def mark(function: Function) -> Function:
+        function.compiles_in = seconds  # type: ignore[attr-defined]
+        return function
+
+    return mark
+
+
 class Meter:
     """NumPy, with a count of the calls made to it and of the numbers that they make."""
 
@@ -90,11 +100,11 @@ class Account:
     price: float | None = None
     saved: float = 0.0
 
-    def assess(self, meter: Meter, models: int, inputs: int = 0) -> None:
+    def assess(self, meter: Meter, models: int, inputs: int = 0, least: float = 0) -> None:
         """From a tile of so many `models`, each of which read so many `inputs` of its own."""
         self.per_tile = CALL * meter.calls
         self.per_model = ELEMENT * (meter.elements / models + inputs / 2)
-        self.price = COMPILE + COMPILE_CALL * min(meter.calls, MOST_CALLS)
+        self.price = max(least, COMPILE + COMPILE_CALL * min(meter.calls, MOST_CALLS))
 
     def charge(self, tiles: int, models: int) -> bool:
         """Add a call's work, and say whether to compile now."""

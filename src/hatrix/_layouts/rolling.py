@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 import jax
 import numpy as np
 
-from hatrix._execution import Array, Operand, evaluate, ops, redo, run, within, xp
+from hatrix._execution import Array, Operand, compiles_in, evaluate, ops, redo, run, within, xp
 from hatrix._kernel import (
     Block,
     Digest,
@@ -104,6 +104,7 @@ def _stretches(rows: Sequence[Operand], window: int, ndim: int) -> Operand:
     return Operand(tuple(zip(*pairs, strict=True)), ndim + 1)
 
 
+@compiles_in(2)  # measured at 1.5 to 2.5 s for 2 to 4 columns
 def _quick(stretches: Any, count: Array, *, min_rows: int, omit: bool, keep: Keep) -> Any:
     blocks = [read_block(*rows, omit=omit) for rows in stretches]
     models = np.broadcast_shapes((blocks[0].models,), count.shape[:1])[0]
