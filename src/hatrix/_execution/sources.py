@@ -107,7 +107,11 @@ class Source:
         shape = (1 if self.shared else size, *core)
         self.numbers = 0 if self.shared else math.prod(core)
         dtype = DOUBLE if operand.real and array.dtype not in _CAST_BY_XLA else array.dtype
-        in_place = operand.real and dtype == array.dtype and array.flags.c_contiguous
+        in_place = (
+            (operand.real or dtype.itemsize == 1)
+            and dtype == array.dtype
+            and array.flags.c_contiguous
+        )
         in_place &= self.flat and not self.shared and IN_PLACE <= math.prod(shape) < 1 << 30
         spare = ALIGNMENT // dtype.itemsize if in_place else 0
         self.spec = Spec(tuple(shape[axis] for axis in order), dtype, order, operand.real, spare)
