@@ -1,3 +1,5 @@
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -6,6 +8,7 @@ from oracles import BASE_Y, close, exact_fit, realistic
 
 import hatrix as hx
 from hatrix._fitting import scan as module
+from hatrix._layouts.digits import times_digits, to_digits
 
 
 @pytest.fixture(scope="module")
@@ -118,6 +121,18 @@ def test_float32_with_many_rows():
     scan = hx.ols_scan(G, Y, X)
     assert scan.tvalue.dtype == np.float32
     close(scan.tvalue, hx.ols_scan(G, Y.astype(float), X.astype(float)).tvalue, 1e-5)
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8, bool])
+def test_products_of_bytes_are_exact(dtype):
+    rng, n = np.random.default_rng(6), 70_000
+    G = rng.integers(0, 256, (2, n), np.uint8)
+    G[0], G[0, 0] = 128, 127  # as int8, and with the first column, the largest sums that there are
+    G = G > 127 if dtype is bool else G.view(dtype)
+    table = np.stack([np.full(n, -1.0078125), 1e-200 * rng.lognormal(0, 3, n), np.zeros(n)], -1)
+    found = jax.jit(lambda G, a: times_digits(G, G[:, :1], to_digits(a[None])))(G, table)
+    expected = [[math.fsum((1.0 * g - g[0]) * column) for column in table.T] for g in G]
+    close(found, np.array(expected), 1e-12, 0)
 
 
 def test_under_jit_and_vmap(study):

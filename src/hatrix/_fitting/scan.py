@@ -21,6 +21,7 @@ from hatrix._execution import (
     is_traced,
     lazy,
     namespace,
+    on_cpu,
     ops,
     precision_of,
     prepare,
@@ -238,7 +239,7 @@ def _part(rows: Operand, part: slice) -> Operand:
     return rows.map(lambda a: a[part]) if rows.ndim else rows
 
 
-def _base(problem: Problem, interaction: bool) -> list[Operand]:
+def _base(problem: Problem, interaction: bool, dtype: np.dtype) -> list[Operand]:
     problem = jax.tree.map(lambda a: jax.lax.stop_gradient(a) if is_traced(a) else a, problem)
     solved = solve(problem)
     groups = slice(None if problem.weights.ndim else 1)
@@ -246,8 +247,14 @@ def _base(problem: Problem, interaction: bool) -> list[Operand]:
     covariates = prepare_on_rows(covariates_of, *designs, interaction=interaction)
     responses = prepare_on_rows(responses_of, solved, problem)
     parts = (a.holding(a.value, 0) for a in (covariates, responses))
-    plain = problem.weights.value is None and not interaction
-    return [solved, prepare(make_base, *parts, plain=plain)]
+    weights = problem.weights.value
+    # Digits round a column by its largest entry, which weights or a factor could make too coarse.
+    even = not interaction and (weights is None or weights.dtype == bool)
+    plain, small = (
+        even and weights is None,
+        even and dtype.itemsize == 1 and dtype.kind in "iub" and on_cpu(),
+    )
+    return [solved, prepare(make_base, *parts, plain=plain, small=small)]
 
 
 def _blocks(
@@ -266,7 +273,7 @@ def _blocks(
             rows = Problem._make(
                 [*(_part(a, slice(first, first + height)) for a in problem.rows), False]
             )
-            base = _base(rows, interaction)
+            base = _base(rows, interaction, G.dtype)
             for start in range(0, m, width):
                 part = slice(start, start + width)
                 values, masked = G[part], None if mask is None else mask[part]

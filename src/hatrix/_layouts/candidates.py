@@ -29,9 +29,11 @@ from hatrix._kernel import (
     total,
     whitener,
 )
+from hatrix._layouts.digits import Digits, times_digits, to_digits
 
 KEPT = 1e-4  # the least share of a sum of squares that may be left, for twelve digits
 CACHED = 1 << 16  # the values of candidates that NumPy casts and multiplies at a time
+SMALL = 10**6  # up to this many multiplications OpenBLAS copies nothing, and takes half as long
 STRETCH = 100  # the most by which a candidate's gaps may raise the variance of an effect
 
 
@@ -69,6 +71,8 @@ class Base(NamedTuple):
     """`(g, c, c, n)`: w times each pair of factors. None if that is all ones."""
     covariates: Covariates
     responses: Responses
+    digits: Digits | None
+    """Those of the readers, for candidates that are bytes."""
 
 
 class PairTests(NamedTuple):
@@ -100,7 +104,7 @@ def responses_of(solution: Solution, block: Block) -> Responses:
     )
 
 
-def make_base(covariates: Covariates, responses: Responses, *, plain: bool) -> Base:
+def make_base(covariates: Covariates, responses: Responses, *, plain: bool, small: bool) -> Base:
     """From arrays with an axis of groups, and of responses, after the batch axis."""
     models = max(len(covariates.basis), len(responses.residuals))
     _, groups, n, p = covariates.basis.shape
@@ -112,9 +116,9 @@ def make_base(covariates: Covariates, responses: Responses, *, plain: bool) -> B
     factors = covariates.factors[:, :, None]
     pairs = None if plain else w.mT[:, :, None] * factors * factors.swapaxes(2, 3)
     none: Any = None
-    return Base(
-        readers, rows, pairs, covariates._replace(basis=none), responses._replace(residuals=none)
-    )
+    digits = to_digits(readers.reshape(models, n, -1)) if small else None
+    covariates, responses = covariates._replace(basis=none), responses._replace(residuals=none)
+    return Base(readers, rows, pairs, covariates, responses, digits)
 
 
 def find_gaps(values: Array, mask: Array | None) -> Any:
@@ -143,8 +147,12 @@ def _lost(base: Base, p: int, gaps: Array, places: Array | None) -> tuple[Array,
         index = ops.window_at(places, step, 1, 1)[:, 0]
         at = (0 if len(base.rows) == 1 else xp.arange(len(base.rows))[:, None]), index
         rows = base.rows[at].swapaxes(1, 2)
-        squares = ops.einsum("bgsr,bgsr->bgr", rows[..., p:], rows[..., p:])
-        return ops.einsum("bgsi,bgsj->bgij", rows[..., :p], rows), squares, used[at].sum(1)
+        if ops.FUSES:  # as a single sum, this took longer than all the rest
+            squares: Array = xp.add(*ops.sums([half * half for half in xp.split(rows, 2, 2)], 2))
+        else:
+            squares = xp.vecdot(rows.mT, rows.mT)
+        left = base.rows[..., :p][at].swapaxes(1, 2)
+        return ops.einsum("bgsi,bgsj->bgij", left, rows), squares[..., p:], used[at].sum(1)
 
     if places.shape[1] == 1:
         return part(0)
@@ -162,7 +170,9 @@ def scan_quickly(
     gaps = find_gaps(values, mask) if omit else None
     origin = _origin(values, mask, xp.all(covariates.centered, -1))
     cross, squares, spoilt = _sums(values, mask, origin, base, omit)
-    constant = ((squares[..., 0, 0] == 0) & (cross[:, :, 0] == 0).all(-1))[..., None]
+    constant = squares[..., 0, :1] == 0
+    if values.dtype.kind == "f":  # whose squares may underflow
+        constant = constant & (cross[:, :, 0] == 0).all(-1, keepdims=True)
     Qg, ge, ee = cross[..., :p], cross[..., p:], 1.0 * (responses.length > 0)
     df, failures = covariates.df, responses.failures
     stretch: Array = xp.ones((1, 1))
@@ -234,28 +244,38 @@ def _sums(values: Array, mask: Any, origin: Array, base: Base, omit: bool) -> An
     It gives their products with the readers `(b, g, c, p + r)` and with themselves `(b, g, c, c)`,
     and whether a value that is not finite remains in use `(b, g)`, or None.
     """
+    n, small, readers = values.shape[1], values.dtype.kind in "iub", base.readers
 
     def part(values: Array, mask: Any, origin: Array) -> tuple[Array, Array, Any]:
-        if values.dtype.kind in "iub":  # bytes, on which arithmetic is quicker
+        if small:  # bytes, on which arithmetic is quicker
             g = values.astype(np.int16) - origin.astype(np.int16)
-            g, bad = (g if mask is None else g * ~mask).astype(float), None if omit else mask
+            g, bad = g if mask is None else g * ~mask, None if omit else mask
+            g = g.astype(np.int32 if ops.FUSES and n <= 1 << 15 else float)
         else:
             known = xp.isfinite(values) if mask is None else xp.isfinite(values) & ~mask
             whole = not ops.FUSES and known.all()
             g = values - origin if whole else xp.where(known, values - origin, 0)
             bad = ~known & ~find_gaps(values, mask) if omit else ~known
-        if base.pairs is None:
-            squares: Array = (xp.sum(g * g, -1) if ops.FUSES else xp.vecdot(g, g))[
-                :, None, None, None
-            ]
+        if base.pairs is not None:
+            squares = ops.einsum("bn,bgcdn->bgcd", (g * g).astype(float), base.pairs)
+        elif g.dtype == np.int32:  # XLA would store the terms of a single sum, but not of two
+            squares = xp.add(*ops.sums([g * g - g, g])).astype(float).reshape(-1, 1, 1, 1)
         else:
-            squares = ops.einsum("bn,bgcdn->bgcd", g * g, base.pairs)
+            squares = (xp.sum(g * g, -1) if ops.FUSES else xp.vecdot(g, g)).reshape(-1, 1, 1, 1)
+        if ops.FUSES and base.digits is not None and len(readers) == 1:
+            filled = values if mask is None else xp.where(mask, origin.astype(values.dtype), values)
+            cross = times_digits(filled, origin, base.digits)
+        elif not ops.FUSES and len(readers) == 1 and few and len(g) % few == 0:
+            cross = g.reshape(-1, few, n) @ readers.reshape(n, -1)
+        else:
+            cross = ops.einsum("bn,bngcj->bgcj", xp.asarray(g, float), readers)
         spoilt = None if bad is None else (bad[:, None] & used).any(-1)
-        return ops.einsum("bn,bngcj->bgcj", g, base.readers), squares, spoilt
+        return cross.reshape(-1, *readers.shape[2:]), squares, spoilt
 
-    used, step = base.covariates.weights > 0, max(32, CACHED // values.shape[1])
-    if ops.FUSES or len(base.readers) > 1 or (mask is not None and len(mask) != len(values)):
+    used, few = base.covariates.weights > 0, min(SMALL // readers[0].size // 8 * 8, 32)
+    if ops.FUSES or len(readers) > 1 or (mask is not None and len(mask) != len(values)):
         return part(values, mask, origin)
+    step = 96 * max(1, CACHED // (96 * n)) if few else max(32, CACHED // n)
     runs = (slice(start, start + step) for start in range(0, len(values), step))
     parts = [part(values[run], None if mask is None else mask[run], origin[run]) for run in runs]
     return [None if a[0] is None else xp.concatenate(a) for a in zip(*parts, strict=True)]

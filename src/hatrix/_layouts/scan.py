@@ -68,7 +68,8 @@ def list_gaps(values: np.ndarray, mask: np.ndarray | None) -> np.ndarray | None:
     edges = np.searchsorted(found, n * np.arange(m + 1))
     counts = np.diff(edges)
     # One step serves nearly every candidate. Few distinct shapes mean few compiled programs.
-    size = min(8 * (int(np.quantile(counts, 0.999)) // 8 + 1), 128)
+    usual = np.quantile(counts, 0.999)
+    size = min(4 * -(-int(counts.max() if counts.max() < 1.5 * usual else usual + 1) // 4), 128)
     steps = 1 << int((counts.max() - 1) // size).bit_length()
     places = np.full((m, steps * size), n, np.int32)
     shifts = np.repeat(np.arange(m) * steps * size - edges[:-1], counts)
@@ -94,7 +95,7 @@ def solve_scan(
 def _scan(*operands: Operand, omit: bool, interaction: bool) -> PairTests:
     *rows, values, mask, _, base, places = operands
     (n, p), numbers = rows[0].value.shape[-2:], math.prod(base.value.rows.shape[-2:])
-    scratch = (40 if omit else 4) * numbers + (0 if n < LONG else max(LONG, n // 8) - n)
+    scratch = (20 if omit else 4) * numbers + (0 if n < LONG else max(LONG, n // 8) - n)
     found = run(scan_quickly, values, mask, places, base, scratch=scratch, omit=omit)
     tests, trusted = jax.tree.map(lambda a: a[..., 0, :], found)
     options = {"scratch": 4 * (n + p) * (p + 5), "omit": omit, "interaction": interaction}
