@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from hatrix._execution import Array, Operand, redo, run, tile_bytes
+from hatrix._execution import Array, Operand, aligned_empty, redo, run, tile_bytes
 from hatrix._kernel import Digest, digest_quickly, digest_stably, merge, read_block
 
 SPAN = 512  # rows in one Householder factorisation, which then stays in cache
@@ -65,41 +65,49 @@ class RowBuffer:
         self.span = max(min(SPAN, rows), 4 * (p + 2))
         self.size = self.span << max(rows // self.span, 1).bit_length() - 1
         shape = (*tree.batch, self.size)
-        self.columns = [np.zeros((*shape, p)), np.zeros(shape), np.zeros(shape)]
+        self.columns = [aligned_empty(shape + core, float) for core in [(p,), (), ()]]
 
     def add(self, X: np.ndarray, y: np.ndarray, weights: Any, offset: Any) -> None:
         done, n = 0, X.shape[-2]
         self.weighted |= weights is not None
+        ready = offset is None and not self.weighted and X.shape[:-1] == y.shape
         while done < n:
             count = min(n - done, self.size - self.filled)
             source, target = slice(done, done + count), slice(self.filled, self.filled + count)
+            done += count
+            if ready and count == self.size:
+                self._digest(X[..., source, :], y[..., source])
+                continue
             self.columns[0][..., target, :] = X[..., source, :]
             self.columns[1][..., target] = y[..., source]
             if offset is not None:
                 self.columns[1][..., target] -= offset[..., source]
             self.columns[2][..., target] = 1 if weights is None else weights[..., source]
-            done, self.filled = done + count, self.filled + count
-            if self.filled == self.size:
-                self.flush()
+            self.filled = (self.filled + count) % self.size
+            if not self.filled:
+                self._digest(*self.columns[: 2 + self.weighted])
 
     def flush(self) -> None:
-        batch, blocks = self.tree.batch, max(1, -(-self.filled // self.span))
-        self.columns[2][..., self.filled :] = 0
+        """Summarize the last rows. A short stream need not compile both ways of doing that."""
+        before, stop = (slice(None),) * len(self.tree.batch), max(self.filled, 1)
+        rest = [column[(*before, slice(stop + -stop % self.span))] for column in self.columns]
+        for column in rest:
+            column[(*before, slice(self.filled, None))] = 0
+        self._digest(*rest, quickly=False)
+
+    def _digest(self, *columns: np.ndarray, quickly: bool = True) -> None:
+        batch = self.tree.batch
 
         def cut(column: np.ndarray) -> Operand:
-            shape = (*batch, self.size // self.span, self.span, *column.shape[len(batch) + 1 :])
-            before = (slice(None),) * len(batch)
-            return Operand(column.reshape(shape)[(*before, slice(blocks))], len(batch) + 1)
+            length, *core = column.shape[len(batch) :]
+            blocks = column.reshape(*batch, length // self.span, self.span, *core)
+            return Operand(blocks, len(batch) + 1, real=True)
 
-        scratch = 3 * self.span * self.columns[0].shape[-1]
-        rows = [*map(cut, self.columns)]
-        options: dict[str, Any] = {"scratch": scratch, "omit": self.omit}
-        if self.filled < self.size:  # a short stream need not compile both ways
-            self.tree.add(run(_digest_stably, *rows, **options))
-        else:
-            quick = run(_digest_quickly, *rows[: 2 + self.weighted], **options)
-            self.tree.add(redo(_digest_stably, *quick, *rows, **options))
-        self.filled = 0
+        rows = [*map(cut, columns)]
+        options: dict[str, Any] = {"scratch": 3 * self.span * columns[0].shape[-1]}
+        options["omit"] = self.omit
+        found = run(_digest_quickly if quickly else _digest_stably, *rows, **options)
+        self.tree.add(redo(_digest_stably, *found, *rows, **options) if quickly else found)
 
 
 def _digest_quickly(*rows: Any, omit: bool) -> tuple[Digest, Array]:
