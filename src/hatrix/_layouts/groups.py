@@ -6,7 +6,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hatrix._execution import Array, ArrayLike, Operand, count, evaluate, is_traced, namespace
+from hatrix._execution import (
+    Array,
+    ArrayLike,
+    Operand,
+    count,
+    evaluate,
+    is_traced,
+    namespace,
+    on_cpu,
+)
 from hatrix._kernel import Block, Solution, dense_perturbation, solution_tangent
 from hatrix._layouts.dense import moving_rows
 from hatrix._layouts.labels import encode
@@ -19,8 +28,8 @@ CACHED = 1 << 15  # labels that are worked on at a time
 class Grouping(NamedTuple):
     codes: Array
     """`(n,)`: each row's group, or the number of groups for a row that is in none."""
-    order: Array
-    """`(n,)`: the rows by group, and within a group as they came."""
+    order: Any
+    """`(n,)`: the rows by group, and within a group as they came. None for traced codes."""
     sizes: Array
     """`(groups,)`: the rows in each."""
 
@@ -33,7 +42,7 @@ def group_rows(codes: Array, groups: int) -> Grouping:
     if is_traced(codes):
         codes = jnp.where((codes >= 0) & (codes < groups), codes, groups).astype(jnp.int32)
         sizes = jnp.bincount(codes, length=groups + 1)[:groups]
-        return Grouping(codes, jnp.argsort(codes).astype(jnp.int32), sizes.astype(jnp.int32))
+        return Grouping(codes, None, sizes.astype(jnp.int32))
     # Sorting code and position as one number is several times faster than a stable argsort.
     # That is the only array as long as the table, because fresh memory costs as much as sorting.
     codes, keys = codes.astype(np.int64, copy=False), np.empty(len(codes), np.int64)
@@ -85,7 +94,12 @@ def solve_groups(problem: Problem, grouping: Grouping, min_norm: bool = False) -
 def _solve(*operands: Operand, omit: bool, **_: bool) -> Solution:
     *rows, grouping = operands
     batch = np.broadcast_shapes(*(operand.batch for operand in operands))
-    (_, order, sizes), start = grouping.value, grouping.value.start
+    (codes, order, sizes), start = grouping.value, grouping.value.start
+    if order is None and on_cpu():  # as in `group_rows`, here where 64 bits are always to be had
+        keys = codes.astype(np.int64) << 32 | namespace(codes).arange(codes.shape[-1])
+        order = namespace(codes).sort(keys, stable=True).astype(np.int32)
+    elif order is None:
+        order = jnp.argsort(codes).astype(np.int32)
     typical = order.shape[-1] / max(sizes.shape[-1], 1)
     table = LongTable(rows, batch, start, sizes, typical, omit, order)
     return table.redo_carefully(*table.solve_quickly())
