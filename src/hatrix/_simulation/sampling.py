@@ -176,11 +176,16 @@ def _sample_random(law: _Law, key: Array, index: Array) -> dict[str, Array]:
         i, unit, entries, pivot = row  # row i of AB = I, from the last row up
         return ops.with_row(B, i, (unit - total(entries[:, None] * B)) / pivot), None
 
-    B = ops.scan(add_row, xp.zeros_like(A), (xp.arange(k), identity, A, diagonal), reverse=True)[0]
     z, first, means = draws[: k + 1], 1 / xp.sqrt(n.astype(float)), draws[k + 1 : 2 * k + 1]
     if k <= ops.UNROLLED:
+        rows: dict[int, Array] = {}
+        for i in reversed(range(k)):
+            rows[i] = (identity[i] - sum(A[i, j] * row for j, row in rows.items())) / diagonal[i]
+        B = xp.stack([rows[i] for i in range(k)])
         lower = total(columns[:, 1:, None] * B[:, None])
     else:
+        steps = xp.arange(k), identity, A, diagonal
+        B = ops.scan(add_row, xp.zeros_like(A), steps, reverse=True)[0]
         lower = ops.einsum("jib,jkb->ikb", columns[:, 1:], B)
     upper = total((columns[:, 0] - first * means)[:, None] * B)
     slopes = xp.concatenate([upper[None], lower])
