@@ -136,7 +136,7 @@ def _recoded(
             return _sum_coded(design.factors[name].codes, has)
 
         chosen = ... if len(firsts) == 1 else np.flatnonzero(which == i)
-        yield chosen, sample.of_responses(chosen), design.multiply(columns, (sample.size,), blocks)
+        yield chosen, sample.of_responses(chosen), design.multiply(columns, sample.size, blocks)
 
 
 def _sum_coded(codes: np.ndarray, present: np.ndarray) -> list[np.ndarray]:

@@ -12,7 +12,7 @@ from hatrix._execution import require_memory
 from hatrix._frames.expressions import Categories, Expression, Numbers, categories
 from hatrix._frames.extras import transforms
 from hatrix._frames.formula import Formula, Term
-from hatrix._frames.table import Series, Table, as_numbers, example_of_text, is_quantity
+from hatrix._frames.table import Series, Table, as_numbers, example_of_text, in_chunks, is_quantity
 from hatrix._frames.times import require_same_kind
 
 Values = dict[str, Numbers | Categories]
@@ -110,24 +110,30 @@ class Design:
         self, values: Values, n: int, blocks: Mapping[Term, list[Product]] | None = None
     ) -> np.ndarray:
         """`(n, p)`, with NaN in each incomplete row."""
-        return self.multiply(functools.partial(self.columns, values), (n,), blocks)
+        return self.multiply(functools.partial(self.columns, values), n, blocks)
 
     def multiply(
         self,
         columns: Callable[[str, bool], Sequence[np.ndarray]],
-        shape: tuple[int, ...],
+        n: int,
         blocks: Mapping[Term, list[Product]] | None = None,
     ) -> np.ndarray:
-        """`(*shape, p)`: the products in each block. The first variable varies fastest, as in R."""
+        """`(n, p)`: the products in each block. The first variable varies fastest, as in R."""
         flat = list(itertools.chain(*(blocks or self.blocks).values()))
         p = self.width(flat)
-        what = f"A design of {math.prod(shape):,} × {p:,}"
-        require_memory(16 * p * math.prod(shape), what, "Work on fewer rows, levels or groups.")
-        X, columns = np.empty((p, *shape)), functools.cache(columns)
-        products = (itertools.product(*(columns(*part) for part in b[::-1])) for b in flat)
-        for j, parts in enumerate(itertools.chain(*products)):
-            X[j] = functools.reduce(_times, parts) if parts else 1
-        return np.ascontiguousarray(np.moveaxis(X, 0, -1))  # groups gather whole rows
+        what = f"A design of {n:,} × {p:,}"
+        require_memory(16 * p * n, what, "Work on fewer rows, levels or groups.")
+        X, columns = np.empty((n, p)), functools.cache(columns)
+        products = [a for b in flat for a in itertools.product(*(columns(*c) for c in b[::-1]))]
+
+        def fill(rows: slice) -> None:  # by columns, and turned while it is in the cache
+            part = np.empty(X[rows].shape[::-1])
+            for j, parts in enumerate(products):
+                part[j] = functools.reduce(_times, (a[rows] for a in parts)) if parts else 1
+            X[rows] = part.T
+
+        in_chunks(fill, n)
+        return X
 
     def at(self, table: Table) -> np.ndarray:
         """The `matrix` of new rows."""

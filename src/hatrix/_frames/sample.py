@@ -19,7 +19,7 @@ from hatrix._frames.formula import Formula
 from hatrix._frames.groups import Groups
 from hatrix._frames.pieces import in_batches, join
 from hatrix._frames.responses import from_formula
-from hatrix._frames.table import Table, as_numbers
+from hatrix._frames.table import Table, as_numbers, in_chunks
 from hatrix._inference.batch import operand_of
 from hatrix._inference.influence import Influence, influence_of
 from hatrix._inference.robust import Robust
@@ -248,7 +248,14 @@ class Sample:
 
 
 def take(values: Any, rows: np.ndarray | None, axis: int = -1) -> Any:
-    return values if values is None or rows is None else values.take(rows, axis)
+    if values is None or rows is None:
+        return values
+    if axis % values.ndim:
+        return values.take(rows, axis)
+    flat, taken = rows.ravel(), np.empty((rows.size, *values.shape[1:]), values.dtype)
+    values = np.ascontiguousarray(values)
+    in_chunks(lambda part: values.take(flat[part], 0, taken[part], "wrap"), rows.size)
+    return taken.reshape(rows.shape + values.shape[1:])
 
 
 def as_names(given: str | Sequence[str] | None, what: str) -> list[str]:

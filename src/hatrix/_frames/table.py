@@ -2,11 +2,12 @@
 
 import difflib
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from hatrix._execution import cores, for_each
 from hatrix._frames.extras import nw, pd
 from hatrix._frames.matching import Order, is_key, is_numbering, match_rows, require_order
 from hatrix._frames.times import days, time_kind
@@ -126,6 +127,12 @@ def examples(codes: np.ndarray, count: int) -> np.ndarray:
     rows = np.full(count + 1, -1)
     rows[codes] = np.arange(len(codes))
     return rows[:-1]
+
+
+def in_chunks(work: Callable[[slice], Any], n: int, size: int = 1 << 14) -> None:
+    """Call `work` on consecutive slices of n rows, on every core."""
+    starts = range(0, n, size)
+    for_each(lambda at, _: work(slice(at, at + size)), starts, min(cores(), len(starts)))
 
 
 def as_series(values: Any) -> Series:
