@@ -50,16 +50,26 @@ def evaluate(
 
 
 def run(
-    function: Callable, *operands: Operand, lazy: bool = False, scratch: int = 0, **options: Any
+    function: Callable,
+    *operands: Operand,
+    lazy: bool = False,
+    scratch: int = 0,
+    on_numpy: bool = False,
+    at_least: int = 1,
+    **options: Any,
 ) -> Any:
     """Apply a tile function to every model. Each result has the full batch shape.
 
     `scratch` is how many numbers one model needs besides its inputs. A `lazy` function takes
     `read`, which returns its operands: XLA copies a tile that enters a branch, but not one that the
     branch reads itself. Call this only beneath `evaluate`, which looks after transformations.
+
+    On the host, `on_numpy` says that compiled code would be no faster, and NumPy's tiles hold
+    `at_least` so many models, for a function that makes many calls and reads little of its input.
     """
     tile = Tile(_bind(function, options), precision(), lazy)
-    return _run(tile, operands, model_bytes(operands, False) + 8 * scratch, DOUBLE)
+    nbytes = model_bytes(operands, False) + 8 * scratch
+    return _run(tile, operands, nbytes, DOUBLE, "numpy" if on_numpy else None, at_least)
 
 
 def within(function: Callable, *operands: Operand, scratch: int = 0) -> Any:
@@ -140,11 +150,11 @@ def _limit(nbytes: int, resident: Sequence[Operand] = ()) -> int:
     return max(1, tile_bytes(held) // max(nbytes, 64))
 
 
-def _run(tile: Tile, operands: Sequence[Operand], nbytes: int, stored: np.dtype) -> Any:
+def _run(tile: Tile, operands: Sequence[Operand], nbytes: int, stored: np.dtype, *how: Any) -> Any:
     batch = batch_shape(operands)
     aligned = [operand.aligned(len(batch)) for operand in operands]
     if not is_traced(operands):
-        return _unflatten(HostLoop(tile, aligned, batch, _limit(nbytes), stored).run(), batch)
+        return _unflatten(HostLoop(tile, aligned, batch, _limit(nbytes), stored).run(*how), batch)
     aligned = [operand.on_device() for operand in aligned]
     results = map_tiles(tile, aligned, batch, _limit(nbytes, aligned), stored)
     nbytes = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(results))

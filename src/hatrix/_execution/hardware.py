@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 
 
 def local_devices() -> list[Any]:
@@ -69,6 +70,15 @@ def tile_options(models: int) -> dict[str, Any]:
     if models <= 256 and jax.__version_info__ < (0, 11):  # half the compile time, and as fast
         options["xla_cpu_use_fusion_emitters"] = False
     return options
+
+
+@functools.cache
+def keep_temporaries() -> None:
+    """glibc hands freed arrays back to the system until it has seen one as large as this.
+
+    Without that, page faults made a first call on NumPy half as long again.
+    """
+    np.empty(31 << 20, np.uint8)
 
 
 def _read(path: Path) -> str:

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ from hatrix._execution.hardware import (
     cores,
     explain_out_of_memory,
     host_workers,
+    keep_temporaries,
     make_room_for_a_program,
     on_cpu,
     require_memory,
@@ -22,28 +24,42 @@ from hatrix._execution.hardware import (
 from hatrix._execution.ledger import Meter, account, forced_engine, held
 from hatrix._execution.operands import Operand
 from hatrix._execution.progress import progress_bar
-from hatrix._execution.sources import Models, Source, Spec, aligned_empty
+from hatrix._execution.sources import ALIGNMENT, Models, Source, Spec, aligned_empty
 from hatrix._execution.threads import for_each, thread_pool
-from hatrix._execution.tiles import Tile, call_tile
+from hatrix._execution.tiles import Tile, call_tile, loop_tiles
+
 
 
 @functools.lru_cache(maxsize=96)
 def _compile(
-    tile: Tile, tree: Any, specs: tuple[Spec, ...], size: int, stored: np.dtype, device: Any
-) -> tuple[Callable, Any]:
-    """The program for one tile, and the shapes of its results."""
+    tile: Tile,
+    tree: Any,
+    specs: tuple[Spec, ...],
+    size: int,
+    depth: int,
+    stored: np.dtype,
+    device: Any,
+) -> tuple[Callable, Any, list[bool]]:
+    """The program for up to `depth` tiles, the shapes of its results, and which specs it reads."""
 
-    def program(*arguments: Any) -> Any:
-        def read() -> Any:
-            return jax.tree.unflatten(tree, map(Spec.upright, specs, arguments))
+    def program(steps: Any, *arguments: Any) -> Any:
+        def one(start: Any) -> Any:
+            def read() -> Any:
+                given = zip(specs, arguments, strict=True)
+                return jax.tree.unflatten(tree, [spec.read(a, start, size) for spec, a in given])
 
-        return call_tile(tile, read, size, stored)
+            return call_tile(tile, read, size, stored)
 
-    def build() -> tuple[Callable, Any]:
+        return one(0) if depth == 1 else loop_tiles(one, size * depth, size, steps)
+
+    def build() -> tuple[Callable, Any, list[bool]]:
         where = jax.sharding.make_single_device_sharding(device)
         with jax_engine(), jax.default_device(device):
-            lowered = jax.jit(program).lower(*(spec.abstract(where) for spec in specs))
-            return lowered.compile(tile_options(size)), lowered.out_info
+            steps = jax.ShapeDtypeStruct((), np.int32, sharding=where)
+            lowered = jax.jit(program).lower(steps, *(spec.abstract(where) for spec in specs))
+            compiled = lowered.compile(tile_options(size))
+        read = [bool(jax.tree.leaves(given)) for given in compiled.input_shardings[0][1:]]
+        return compiled, lowered.out_info, read
 
     make_room_for_a_program()
     # Another thread knows nothing of the caller's mesh or transformations.
@@ -80,107 +96,144 @@ class HostLoop:
         self.count = math.prod(batch) if only is None else len(only)
         self.size, self.limit = _tile_size(self.count, limit), limit
         self.tree = jax.tree.structure([operand.value for operand in operands])
-        self.sources = [
-            Source(leaf, operand, batch, self.size)
-            for operand in operands
-            for leaf in jax.tree.leaves(operand.value)
-        ]
-        self.program = tile, self.tree, tuple(s.spec for s in self.sources), self.size, stored
+        leaves = [(leaf, each) for each in operands for leaf in jax.tree.leaves(each.value)]
+        self.depth, self.sources = 1, [Source(*pair, batch, self.size) for pair in leaves]
+        in_place = only is None and not any(source.copied for source in self.sources)
+        if in_place and on_cpu() and self.count > self.size * max(5, 2 * cores()):
+            # A call costs 0.25 ms with cold caches. With the loop over tiles inside the program,
+            # calls can be four times as long, and tiles small enough for a core's own cache.
+            size = max(self.size // 4, min(self.size, 8))
+            self.size, self.depth = size, 4 * self.size // size
+            self.sources = [Source(*pair, batch, size, self.depth) for pair in leaves]
+        specs = tuple(source.spec for source in self.sources)
+        self.program = tile, self.tree, specs, self.size, self.depth, stored
 
-    def run(self, engine: str | None = None) -> Any:
+    def run(self, engine: str | None = None, at_least: int = 1) -> Any:
+        """`engine` is the faster one for this work, where the caller knows that."""
+        tiles = -(-self.count // self.limit)
         if held.arrays is not None:
-            return self._as_held()
-        engine = engine or forced_engine()
+            if self.tile.needs_autodiff or not self.count:
+                raise NotImplementedError("Only the JAX engine can run this.")
+            return self._collect(lambda i, _: self._on_numpy(i, self.limit, held.arrays), tiles, 1)
+        engine = forced_engine() or engine
         if engine == "jax" or self.tile.needs_autodiff:
             return self._on_jax()
         if not self.count:
             return self._no_models()
-        tiles = -(-self.count // self.limit)
-        size, ledger, first = -(-self.count // tiles), account(self.program), None
-        if engine is None and ledger.price is None:
-            first = self._numpy_tile(self._models(0, size), meter := Meter())
+        keep_temporaries()
+        tiles = min(tiles, -(-self.count // at_least))
+        size = -(-self.count // (tiles + -tiles % cores() if tiles > 1 else 1))
+        parts, ledger = -(-self.count // size), account(self.program)
+        if engine == "numpy":
+            return self._collect(lambda i, _: self._on_numpy(i, size), parts, cores())
+
+        @functools.cache
+        def metered() -> Any:
+            found = self._on_numpy(0, size, meter := Meter())
             least = getattr(self.tile.function, "compiles_in", 0)
-            ledger.assess(meter, size, sum(s.numbers for s in self.sources), least)
-        finished = first is not None and tiles == 1
-        if engine is None and ledger.charge(tiles, self.count) and not finished:
+            ledger.assess(meter, size, sum(source.numbers for source in self.sources), least)
+            return found
+
+        def compute(i: int, _: int) -> Any:
+            return metered() if new and i == 0 else self._on_numpy(i, size)
+
+        # A new program's first tile shows what compiling would save. A few do not wait for that.
+        new = ledger.price is None
+        waits = not new or tiles > 8
+        if new and waits:
+            metered()
+        if waits and ledger.charge(tiles, self.count):
             return self._on_jax()
-        return self._on_numpy(size, first)
+        results = self._collect(compute, parts, cores())
+        if not waits:
+            ledger.charge(tiles, self.count)
+        return results
 
-    def _models(self, start: int, size: int) -> Models:
-        stop = min(start + size, self.count)
-        return slice(start, stop) if self.only is None else self.only[start:stop]
+    def _part(self, i: int, size: int) -> Models:
+        part = slice(i * size, min((i + 1) * size, self.count))
+        return part if self.only is None else self.only[part]
 
-    def _numpy_tile(self, models: Models, arrays: Any = np) -> Any:
+    def _on_numpy(self, i: int, size: int, arrays: Any = np) -> tuple[Models, Any]:
+        models = self._part(i, size)
+        return models, self._numpy_tile([s.for_numpy(models) for s in self.sources], arrays)
+
+    def _numpy_tile(self, leaves: list[Any], arrays: Any = np) -> Any:
         with numpy_engine(arrays):
-            values = jax.tree.unflatten(self.tree, [s.for_numpy(models) for s in self.sources])
+            values = self.tree.unflatten(leaves)
             return jax.tree.map(lambda a: store(a, self.stored), self.tile(lambda: values))
 
     def _no_models(self) -> Any:
         """Empty results, whose shapes and dtypes one model of zeros shows."""
         parts = (source.for_numpy(slice(0, 0)) for source in self.sources)
         one = [a if len(a) else np.zeros((1, *a.shape[1:]), a.dtype) for a in parts]
-        with numpy_engine(np):
-            like = self.tile(lambda: jax.tree.unflatten(self.tree, one))
-            like = jax.tree.map(lambda a: store(a, self.stored), like)
-        return self._gather(lambda *_: like, like, 1, 1)
+        return self._allocate(self._numpy_tile(one))
 
-    def _on_numpy(self, size: int, first: Any) -> Any:
-        first = self._numpy_tile(self._models(0, size)) if first is None else first
+    def _calls(self) -> tuple[int, Callable[[int], Models]]:
+        """How many calls of the compiled program there are, and the models of each."""
+        if self.depth == 1:
+            return -(-self.count // self.size), lambda i: self._part(i, self.size)
+        # Both ends are copied, as no aligned view holds them. The cores share the rest equally.
+        end = min(self.size, ALIGNMENT)
+        tiles = (self.count - 2 * end) // self.size
+        calls = min(tiles, -(-tiles // (self.depth * cores())) * cores())
 
-        def compute(start: int, _: int) -> Any:
-            return self._numpy_tile(self._models(start, size)) if start else first
+        def models(i: int) -> Models:
+            start, stop = (end + self.size * (tiles * k // calls) for k in (i, i + 1))
+            return slice(start, stop) if i < calls else np.r_[:end, start : self.count]
 
-        return self._gather(compute, first, size, cores())
-
-    def _as_held(self) -> Any:
-        if self.tile.needs_autodiff or not self.count:
-            raise NotImplementedError("Only the JAX engine can run this.")
-
-        def compute(start: int, _: int) -> Any:
-            return self._numpy_tile(self._models(start, self.limit), held.arrays)
-
-        first = compute(0, 0)
-        return self._gather(lambda at, _: compute(at, 0) if at else first, first, self.limit, 1)
+        return calls + 1, models
 
     def _on_jax(self) -> Any:
-        devices = host_workers(-(-self.count // self.size))
+        calls, models_of = self._calls()
+        devices = host_workers(calls)
         compiled = [_compile(*self.program, device) for device in devices]
+        _, like, read = compiled[0]
+        self.results = self._allocate(like) if self.results is None else self.results
         buffers: list[dict[int, np.ndarray]] = [{} for _ in devices]
         common = {i: s.for_jax(slice(1), {}) for i, s in enumerate(self.sources) if s.shared}
         shared = dict.fromkeys(devices, common)
         if not on_cpu():
             with jax.enable_x64(True), jax.core.eval_context():
                 shared = {device: jax.device_put(common, device) for device in shared}
+        unread = {i: s.spec.blank() for i, s in enumerate(self.sources) if not read[i]}
 
-        def compute(start: int, worker: int) -> Any:
-            models, own = self._models(start, self.size), shared[devices[worker]]
+        def compute(call: int, worker: int) -> tuple[Models, Any]:
+            models, ready = models_of(call), shared[devices[worker]] | unread
             arguments = [
-                own[i] if source.shared else source.for_jax(models, buffers[worker])
+                ready[i] if i in ready else source.for_jax(models, buffers[worker])
                 for i, source in enumerate(self.sources)
             ]
+            steps = np.int32(-(-_length(models) // self.size))
             with jax.enable_x64(True), jax.disable_jit(False):
-                return compiled[worker][0](*arguments)
+                return models, compiled[worker][0](steps, *arguments)
 
         with explain_out_of_memory():
-            return self._gather(compute, compiled[0][1], self.size, len(devices))
+            return self._collect(compute, calls, len(devices))
 
-    def _gather(self, compute: Callable, like: Any, size: int, workers: int) -> Any:
-        """Write `compute(start, worker)` for each tile into results whose rows are `like` these."""
-        shapes, tree = jax.tree.flatten(like)
-        count, outputs = self.count, jax.tree.leaves(self.results)
-        if self.results is None:
-            nbytes = count * sum(math.prod(a.shape[1:]) * a.dtype.itemsize for a in shapes)
-            what = f"The results for {count:,} models"
-            require_memory(nbytes, what, "Work on slices of the batch.")
-            outputs = [aligned_empty((count, *a.shape[1:]), a.dtype) for a in shapes]
+    def _allocate(self, like: Any) -> Any:
+        """Room for all the results, whose rows are `like` these."""
+        row = sum(math.prod(a.shape[1:]) * a.dtype.itemsize for a in jax.tree.leaves(like))
+        what = f"The results for {self.count:,} models"
+        require_memory(self.count * row, what, "Work on slices of the batch.")
+        return jax.tree.map(lambda a: aligned_empty((self.count, *a.shape[1:]), a.dtype), like)
 
-        def work(start: int, worker: int) -> None:
-            models, length = self._models(start, size), min(size, count - start)
-            for output, part in zip(outputs, jax.tree.leaves(compute(start, worker)), strict=True):
-                output[models] = np.asarray(part)[:length]
-            advance(length)
+    def _collect(self, compute: Callable, parts: int, workers: int) -> Any:
+        """All results, from `compute(part, worker)`, which gives some models and theirs."""
+        results, lock = self.results, threading.Lock()
 
-        starts = range(0, count, size)
-        with progress_bar(count, "models") as advance:
-            for_each(work, starts, min(workers, len(starts)))
-        return jax.tree.unflatten(tree, outputs)
+        def work(part: int, worker: int) -> None:
+            nonlocal results
+            models, found = compute(part, worker)
+            with lock:
+                results = self._allocate(found) if results is None else results
+            for output, own in zip(jax.tree.leaves(results), jax.tree.leaves(found), strict=True):
+                output[models] = np.asarray(own)[: _length(models)]
+            advance(_length(models))
+
+        with progress_bar(self.count, "models") as advance:
+            for_each(work, range(parts), min(workers, parts))
+        return results
+
+
+def _length(models: Models) -> int:
+    return models.stop - models.start if isinstance(models, slice) else len(models)

@@ -39,6 +39,11 @@ def cond(
     return lax.cond(condition, if_true, if_false)
 
 
+def shortcut(applies: Callable[[], Any], short: Callable[[], Any], usual: Callable[[], Any]) -> Any:
+    """`usual()`, which `short()` equals if it `applies()`. Compiled, a branch would not pay."""
+    return usual()
+
+
 def einsum(subscripts: str, *operands: Array) -> Array:
     """`jnp.einsum` at full precision."""
     return jnp.einsum(subscripts, *operands, precision="highest")
@@ -91,6 +96,11 @@ def sums(terms: Sequence[Array], axis: int = -1) -> list[Array]:
     return _fused_sums(terms, axis)
 
 
+def dots(left: Array, right: Array) -> Array:
+    """The sum of the products along the last axis."""
+    return sums([left * right])[0]
+
+
 def fold(operation: str, values: Array, axis: int) -> Array:
     """Reduce an axis by a ufunc. Written out, a short one fuses with the steps that feed it."""
     combine = getattr(jnp, operation)
@@ -115,6 +125,7 @@ def subtract_outer(table: Array, multiples: Array, row: Array, j: Array) -> Arra
     In column j they are subtracted from 0, times 1. The table may be overwritten.
     """
     index = jnp.arange(len(table), dtype=jnp.int32)[:, None]
+    multiples = jnp.where(index > j, multiples, 0)
     own_column = (index[:, None] > j) & (index[None] == j)
     return jnp.where(own_column, -multiples[:, None], table - multiples[:, None] * row[None])
 
@@ -131,13 +142,14 @@ def cross_products(X: Array, y: Array, origin: Array, weights: Array | None) -> 
 
     The shapes are `X (b, m, p)`, `y (b, m)`, `origin (b, p+1)` and `weights (b, m)`.
     """
-    shifted = jnp.concatenate([X, y[..., None]], -1) - origin[:, None]
-    table = jnp.concatenate([shifted, jnp.ones_like(y)[..., None]], -1)
+    q = X.shape[-1] + 2
+    ones = jnp.ones_like(y, shape=(*y.shape, 1 + -q % 4))  # whole vectors are multiplied faster
+    table = jnp.concatenate([X - origin[:, None, :-1], (y - origin[:, -1:])[..., None], ones], -1)
     left: Array = table
     if weights is not None:
         table = jnp.where(weights[..., None] != 0, table, 0)
         left = table if weights.dtype == bool else weights[..., None] * table
-    return einsum("bmi,bmj->ijb", left, table)
+    return einsum("bmi,bmj->ijb", left, table)[:q, :q]
 
 
 def sum_over(function: Callable[[Array], Any], nodes: Array, like: Array) -> Any:

@@ -9,7 +9,9 @@ import jax
 import numpy as np
 
 FUSES, UNROLLED = False, 0
-_CACHED = 1 << 15  # numbers in a buffer that stays in the second-level cache
+_CACHED = 1 << 19  # numbers in a buffer: few enough for the cache, and many for each call
+_SMALL = 500_000  # multiplications up to which OpenBLAS starts no threads to compete with ours
+_STRIP = 32
 
 
 def stop_gradient(values: Any) -> Any:
@@ -21,6 +23,10 @@ once = stop_gradient
 
 def cond(condition: Any, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
     return if_true() if condition else if_false()
+
+
+def shortcut(applies: Callable[[], Any], short: Callable[[], Any], usual: Callable[[], Any]) -> Any:
+    return short() if applies() else usual()
 
 
 def while_loop(unfinished: Callable, step: Callable, state: Any) -> Any:
@@ -39,11 +45,11 @@ def scan(step: Callable, state: Any, items: Any, reverse: bool = False, unroll: 
     leaves, tree = jax.tree.flatten(items)
     order, outputs = slice(None, None, -1 if reverse else 1), []
     for item in zip(*(leaf[order] for leaf in leaves), strict=True):
-        state, output = step(state, jax.tree.unflatten(tree, item))
+        state, output = step(state, tree.unflatten(item))
         outputs.append(output)
     if not outputs or outputs[0] is None:
         return state, None
-    return state, jax.tree.map(lambda *rows: np.stack(rows), *outputs[order])
+    return state, jax.tree.map(lambda *rows: np.array(rows), *outputs[order])
 
 
 over_columns = scan
@@ -60,7 +66,22 @@ def einsum(subscripts: str, *operands: np.ndarray) -> np.ndarray:
     (left_order, left_shape), (right_order, right_shape), (shape, order) = plan
     left = left.transpose(left_order).reshape(left_shape)
     right = right.transpose(right_order).reshape(right_shape)
-    return (left @ right).reshape(shape).transpose(order)
+    return _matmul(left, right).reshape(shape).transpose(order)
+
+
+def _matmul(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """A single product with one long side goes in small pieces, which takes half the time."""
+    (count, m, k), n = left.shape, right.shape[-1]
+    rows = _SMALL // max(k * min(m, n), 1)
+    if count > 1 or not 32 <= rows < max(m, n):
+        return left @ right
+    if m < n:
+        return _matmul(right.mT, left.mT).mT
+    out, whole = np.empty((1, m, n), np.result_type(left, right)), m - m % rows
+    right = np.ascontiguousarray(right)
+    np.matmul(left[0, :whole].reshape(-1, rows, k), right, out=out[0, :whole].reshape(-1, rows, n))
+    np.matmul(left[:, whole:], right, out=out[:, whole:])
+    return out
 
 
 @functools.lru_cache(maxsize=4096)
@@ -70,12 +91,12 @@ def _plan(subscripts: str, *shapes: tuple[int, ...]) -> tuple | None:
     spare = [
         len(s) - len(t.replace("...", "")) for t, s in zip(inputs.split(","), shapes, strict=True)
     ]
-    dots = "".join(map(chr, range(945, 945 + max(spare))))
+    spread = "".join(map(chr, range(945, 945 + max(spare))))
     left, right = (
-        t.replace("...", dots[len(dots) - k :])
+        t.replace("...", spread[len(spread) - k :])
         for t, k in zip(inputs.split(","), spare, strict=True)
     )
-    result = result.replace("...", dots)
+    result = result.replace("...", spread)
     a, b = (
         dict(zip(names, s, strict=True)) for names, s in zip((left, right), shapes, strict=True)
     )
@@ -114,6 +135,9 @@ def sums(terms: Sequence[np.ndarray], axis: int = -1) -> list[np.ndarray]:
     return [term.sum(axis) for term in terms]
 
 
+dots = np.vecdot
+
+
 def fold(operation: str, values: np.ndarray, axis: int) -> np.ndarray:
     combine = getattr(np, operation)
     if axis == -1 and 0 < values.shape[-1] < 12 and values.size > 2048:
@@ -122,6 +146,9 @@ def fold(operation: str, values: np.ndarray, axis: int) -> np.ndarray:
 
 
 def contract(*factors: np.ndarray) -> np.ndarray:
+    *matrices, last = factors
+    if len(last) == 1 and last.shape[1] > 16 and matrices[0].strides[2] > 8 * last.shape[1]:
+        return (functools.reduce(np.multiply, matrices).transpose(2, 0, 1) @ last.T)[..., 0].T
     return np.einsum(",".join(["kqb"] * len(factors)) + "->kb", *factors)
 
 
@@ -130,9 +157,9 @@ def models_last(matrices: np.ndarray) -> np.ndarray:
 
 
 def subtract_outer(table: np.ndarray, multiples: Any, row: Any, j: Any) -> np.ndarray:
-    later = table[j + 1 :]
-    later -= multiples[j + 1 :, None] * row
-    np.negative(multiples[j + 1 :], out=later[:, j])
+    later, multiples = table[j + 1 :], -multiples[j + 1 :]
+    later += multiples[:, None] * row
+    later[:, j] = multiples
     return table
 
 
@@ -145,31 +172,44 @@ def from_quarters(a: Any, b: Any, c: Any, d: Any) -> np.ndarray:
 
 
 def cross_products(X: Any, y: Any, origin: Any, weights: Any) -> np.ndarray:
+    """The lower triangle in strips, and rows in runs, so that every product is a small one.
+
+    Column 0 goes apart, as NumPy would hand a square AᵀA to a routine that is slow on small ones.
+    """
     models, rows, p = X.shape
-    step = min(models, max(1, _CACHED // (rows * (p + 2))))
-    others, found = np.ones((step, 2, rows)), np.empty((models, p + 2, p + 2))
+    runs = -(-rows // max(_SMALL // (min(_STRIP, p) * p), 64))
+    padded, step = rows + -rows % runs, min(models, max(1, _CACHED // (rows * p)))
+    strips = [slice(j, min(j + _STRIP, p)) for j in range(1, p, _STRIP)]
+    found, buffer = np.empty((models, p + 2, p + 2)), np.empty((step, padded, p))
+    others = np.ones((step, 2, padded))
+    buffer[:, rows:], others[..., rows:] = 0, 0
     for start in range(0, models, step):
         own = slice(start, start + step)
-        out, point = found[own], origin[own, None]
-        # Subtracting whole arrays is one long loop, where broadcasting starts one for each row.
-        A, B = np.repeat(point[..., :p], rows, 1), others[: len(out)]
-        np.subtract(X[own], A, out=A)
-        np.subtract(y[own], point[..., p], out=B[:, 0])
+        out, point = found[own], origin[own, None, :p]
+        A, B = buffer[: len(out)], others[: len(out)]
+        if p < 16:  # subtracting whole arrays is one loop, where broadcasting starts one a row
+            point = np.repeat(point, rows, 1)
+        np.subtract(X[own], point, out=A[:, :rows])
+        np.subtract(y[own], origin[own, p:], out=B[:, 0, :rows])
         left, weighted = A, B
         if weights is not None:
-            unused = weights[own] == 0
-            A[unused], B[:, 1] = 0, ~unused
-            np.copyto(B[:, 0], 0, where=unused)
-            if weights.dtype != bool:
-                left, weighted = A * weights[own, :, None], B * weights[own, None]
-        if p < 32:  # BLAS's routine for AᵀA is slow on small ones, and a narrower factor avoids it
-            np.matmul(left[..., 1:].mT, A, out=out[:, 1:p, :p])
-            out[:, 0, 0], out[:, 0, 1:p] = np.vecdot(left[..., 0], A[..., 0]), out[:, 1:p, 0]
-        else:
-            np.matmul(left.mT, A, out=out[:, :p, :p])
+            w = np.pad(weights[own], [(0, 0), (0, padded - rows)])
+            A[w == 0], B[:, 1] = 0, w != 0
+            np.copyto(B[:, 0], 0, where=w == 0)
+            if w.dtype != bool:
+                left, weighted = A * w[..., None], B * w[:, None]
+        np.vecdot(left[..., 0], A[..., 0], out=out[:, 0, 0])
         np.matmul(weighted, A, out=out[:, p:, :p])
-        out[:, p:, p:] = np.vecdot(weighted[:, :, None], B[:, None])
-    found[:, :p, p:] = found[:, p:, :p].mT
+        np.vecdot(weighted[:, :, None], B[:, None], out=out[:, p:, p:])
+        left, A = (a.reshape(len(out), runs, -1, p) for a in (left, A))
+        for strip in strips:
+            factors, part = (left[..., strip].mT, A[..., : strip.stop]), out[:, strip, : strip.stop]
+            if runs == 1:
+                np.matmul(*factors, out=part[:, None])
+            else:
+                np.matmul(*factors).sum(1, out=part)
+    for strip in [*strips, slice(p, p + 2)]:
+        found[:, : strip.start, strip] = found[:, strip, : strip.start].mT
     return found.transpose(1, 2, 0)
 
 

@@ -6,6 +6,7 @@ cast or broadcast it, as a copy in a small buffer that its thread keeps.
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -54,14 +55,14 @@ class Gathered:
 
 
 class Spec(NamedTuple):
-    """One argument of a compiled tile, with its axes in the `order` in which they are stored."""
+    """One argument of a compiled program, with its axes in the `order` in which they are stored."""
 
     shape: tuple[int, ...]
     dtype: np.dtype
     order: tuple[int, ...]
     real: bool
     spare: int
-    """With these extra elements, the argument is a flat array and the tile's offset in it."""
+    """With these extra elements, the argument is a flat array and the first model's offset."""
 
     def abstract(self, where: Any) -> Any:
         if not self.spare:
@@ -71,29 +72,42 @@ class Spec(NamedTuple):
         )
         return flat, jax.ShapeDtypeStruct((), np.int32, sharding=where)
 
-    def upright(self, argument: Any) -> Array:
-        if not self.spare:
-            return read_leaf(argument.transpose(np.argsort(self.order)), self.real)
-        flat, offset = argument
-        size = math.prod(self.shape)
-        tile = lax.dynamic_slice_in_dim(flat, offset, size, allow_negative_indices=False)
-        return read_leaf(tile.reshape(self.shape), self.real)
+    def blank(self) -> Any:
+        """An argument for a program that does not read it. It takes no memory."""
+        return jax.tree.map(
+            lambda a: np.broadcast_to(np.zeros((), a.dtype), a.shape), self.abstract(None)
+        )
+
+    def read(self, argument: Any, start: Any, size: int) -> Array:
+        """`size` models from `start`, as a tile function reads them."""
+        if self.spare:
+            (flat, offset), core = argument, self.shape[1:]
+            tile = _window(flat, offset + start * math.prod(core), size * math.prod(core))
+            return read_leaf(tile.reshape(size, *core), self.real)
+        tile = argument.transpose(np.argsort(self.order))
+        return read_leaf(_window(tile, start, size) if len(tile) > size else tile, self.real)
+
+
+_window = functools.partial(lax.dynamic_slice_in_dim, allow_negative_indices=False)
 
 
 class Source:
-    """One leaf of an operand, for tiles of `size` models."""
+    """One leaf of an operand, for calls of up to `depth` tiles of `size` models."""
 
-    def __init__(self, leaf: Any, operand: Operand, batch: tuple[int, ...], size: int) -> None:
+    def __init__(
+        self, leaf: Any, operand: Operand, batch: tuple[int, ...], size: int, depth: int = 1
+    ) -> None:
+        self.size, self.batch = size, batch
         if isinstance(leaf, Gathered) and batch != (1,):
             self.array: Any = leaf
-            self.shared, self.flat, self.numbers = False, True, math.prod(leaf.shape[1:])
+            self.shared, self.flat, self.copied = False, True, True
+            self.numbers = math.prod(leaf.shape[1:])
             dtype = DOUBLE if operand.real and leaf.dtype not in _CAST_BY_XLA else leaf.dtype
-            shape = (size, *leaf.shape[1:])
+            shape = (size * depth, *leaf.shape[1:])
             self.spec = Spec(shape, dtype, tuple(range(len(shape))), operand.real, 0)
             return
-        array = np.asarray(leaf)
+        self.array = array = np.asarray(leaf)
         own, core = array.shape[: operand.ndim], array.shape[operand.ndim :]
-        self.batch, self.array = batch, array
         self.shared = math.prod(own) == 1
         self.flat = self.shared or (
             own == batch and (array.flags.c_contiguous or sum(n > 1 for n in own) == 1)
@@ -104,15 +118,14 @@ class Source:
             if not array.flags.c_contiguous and all(array.strides):
                 # NumPy transposes slowly, so copy in memory order and leave the rest to XLA.
                 order = tuple(sorted(order, key=lambda axis: -abs(array.strides[axis])))
-        shape = (1 if self.shared else size, *core)
+        shape = (1 if self.shared else size * depth, *core)
         self.numbers = 0 if self.shared else math.prod(core)
         dtype = DOUBLE if operand.real and array.dtype not in _CAST_BY_XLA else array.dtype
-        in_place = (
-            (operand.real or dtype.itemsize == 1)
-            and dtype == array.dtype
-            and array.flags.c_contiguous
-        )
-        in_place &= self.flat and not self.shared and IN_PLACE <= math.prod(shape) < 1 << 30
+        large = not self.shared and math.prod(shape) >= IN_PLACE
+        usable = self.flat and dtype == array.dtype and array.flags.c_contiguous
+        self.copied = large and not (usable and math.prod(shape) < 1 << 30)
+        # hatrix's own results are aligned, and so is each whole tile of them.
+        in_place = large and not self.copied and (operand.real or dtype.itemsize == 1 or depth > 1)
         spare = ALIGNMENT // dtype.itemsize if in_place else 0
         self.spec = Spec(tuple(shape[axis] for axis in order), dtype, order, operand.real, spare)
 
@@ -128,15 +141,16 @@ class Source:
         return part
 
     def for_jax(self, models: Models, buffers: dict[int, np.ndarray]) -> Any:
-        """An argument of the compiled tile. A short one is filled with its first model."""
+        """An argument of the compiled program. A short tile is filled with the first model."""
         if not self.spec.spare:
             return self._tile(models, buffers)
-        length = math.prod(self.spec.shape) + self.spec.spare
-        if isinstance(models, slice):
-            flat, first = self.array.reshape(-1), models.start * self.array[0].size
-            offset = (flat.ctypes.data // flat.itemsize + first) % self.spec.spare
-            if 0 <= first - offset <= flat.size - length:
-                return flat[first - offset :][:length], np.int32(offset)
+        if isinstance(models, slice) and (models.stop - models.start) % self.size == 0:
+            flat, first = self.array.reshape(-1), models.start * self.numbers
+            length = math.prod(self.spec.shape) + self.spec.spare
+            start = min(first, flat.size - length)
+            start -= (flat.ctypes.data // flat.itemsize + start) % self.spec.spare
+            if start >= 0 and models.stop * self.numbers <= start + length:
+                return flat[start : start + length], np.int32(first - start)
         self._tile(models, buffers)
         return buffers[id(self)], np.int32(0)
 
@@ -152,6 +166,7 @@ class Source:
         before = (slice(None),) * order.index(0)
         filled = part.shape[len(before)]
         buffer[(*before, slice(filled))] = part
-        if filled < shape[len(before)]:
-            buffer[(*before, slice(filled, None))] = part[(*before, slice(1))]
+        if not self.shared and filled % self.size:
+            rest = slice(filled, filled + -filled % self.size)
+            buffer[(*before, rest)] = part[(*before, slice(1))]
         return buffer

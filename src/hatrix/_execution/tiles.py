@@ -69,7 +69,12 @@ def map_tiles(
     # Equal tiles, of which the last overlaps its neighbour, need one trace and no padded copy.
     size = -(-count // steps)
     size += -size % 8 if size > 8 else 0
-    traced_once = jax.jit(lambda start: tile(start, size))
+    return loop_tiles(lambda start: tile(start, size), count, size, -(-count // size), operands)
+
+
+def loop_tiles(tile: Callable, count: int, size: int, steps: Any, like: Any = ()) -> Any:
+    """Results for `count` models, of which `tile(start)` gives `size`, from the first `steps`."""
+    traced_once = jax.jit(tile)
 
     def step(i: jax.Array, results: Any) -> Any:
         start = jnp.minimum(i * size, count - size).astype(jnp.int32)
@@ -83,7 +88,7 @@ def map_tiles(
 
     shapes = jax.eval_shape(traced_once, jnp.int32(0))
     empty = jax.tree.map(lambda a: jnp.zeros((count, *a.shape[1:]), a.dtype), shapes)
-    return lax.fori_loop(0, -(-count // size), step, vary_like(empty, operands))
+    return lax.fori_loop(0, steps, step, vary_like(empty, like))
 
 
 def redo_tiles(

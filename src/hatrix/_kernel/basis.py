@@ -148,8 +148,8 @@ def solve_on_basis(read: Callable[[], Block], basis: Basis) -> tuple[Solution, A
 
     def project(values: Array, origin: Array | float) -> Projected:
         values = block.kept(values)
-        found = ops.einsum("mk,bm->kb", basis.readers[0], values)
-        (square,) = ops.sums([block.weighted(values) * values])
+        found = ops.models_last(ops.einsum("mk,bm->kb", basis.readers[0], values))
+        square = ops.dots(block.weighted(values), values)
         shift = found[-1] / design.totals.weight
         effects = found[:-2] - shift * design.constant_effects
         with_constant = found[-2] - shift * design.constant_rss

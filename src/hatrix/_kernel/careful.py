@@ -148,7 +148,7 @@ def _orthogonalize(rows: Rows, units: Units, mean: Array, noise: Array) -> _Stat
         aliased = explained & (index < p)
         vectors = xp.where(aliased[None] | (index[:, None] == q - 1), identity, vectors)
         explained = explained | ((index == q + CONSTANT) & ~settled)
-        new = _State(vectors, left, explained, lengths, found.cross[:p, BASELINE], done)
+        new = _State(vectors, left, explained, lengths, found.cross()[:p, BASELINE], done)
         return count + 1, jax.tree.map(lambda a, b: xp.where(old.done, a, b), old, new)
 
     zeros = xp.zeros_like(mean[0]) + xp.zeros((q, 1), dtype)

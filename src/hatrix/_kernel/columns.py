@@ -41,7 +41,8 @@ def diagonal(matrix: Array) -> Array:
 def times(matrix: Array, vector: Array, axis: int) -> Array:
     """Contract `vector (p, b)` with one axis of `matrix (p, p, b)`, which may be shared."""
     if matrix.shape[-1] == 1:
-        return ops.einsum("ji,jb->ib" if axis == 0 else "ij,jb->ib", matrix[..., 0], vector)
+        subscripts = "ji,jb->ib" if axis == 0 else "ij,jb->ib"
+        return ops.models_last(ops.einsum(subscripts, matrix[..., 0], vector))
     return ops.contract(matrix if axis else matrix.swapaxes(0, 1), vector[None])
 
 

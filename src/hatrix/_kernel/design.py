@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from hatrix._execution import Array, ops, xp
 from hatrix._kernel.columns import diagonal, every, total
-from hatrix._kernel.eliminate import BLOCK, combined, eliminate
+from hatrix._kernel.eliminate import BLOCK, combined, eliminate_quickly
 from hatrix._kernel.limits import (
     CHANCE,
     EXACT_RANK_TOLERANCE,
@@ -64,21 +64,17 @@ def factor_design(moments: Moments, origin: Array, error: float) -> tuple[Factor
         sums, products = ops.models_last(sums), ops.models_last(products)
     shift, spread = sums / weight, diagonal(products)
     mean, central = origin + shift, products - sums[:, None] * shift[None]
-    found = eliminate(central, spread, len(sums))
+    found, guessed = eliminate_quickly(central, spread)
     lengths = xp.sqrt(xp.maximum(diagonal(central), 0) + weight * mean**2)
-
-    def step(fit: tuple[Array, Array], column: Any) -> tuple[Any, Any]:
-        (h, s), (u, d, mu) = fit, column
-        u, square = u - mu * h, d + mu * mu * s
-        safe = xp.where(square == 0, 1, square)
-        length = xp.sqrt(safe)
-        fit = h + u * (mu * s / safe), xp.where(square == 0, s, s * (d / safe))
-        return fit, (u * (1 / length), mu * s / length, square)
 
     pivots = xp.where(found.skipped, 0, found.pivots)
     columns = found.vectors, pivots, ops.contract(found.vectors, mean[None])
     start = xp.zeros_like(mean), weight + xp.zeros_like(mean[0])
-    (h, s), (vectors, effects, squares) = ops.over_columns(step, start, columns)
+    (h, s), (vectors, effects, squares) = ops.shortcut(
+        lambda: xp.all((pivots[0] == 0) & (mean[0] * mean[0] * weight > 0)),
+        lambda: _after_intercept(start, columns),
+        lambda: ops.over_columns(_next_column, start, columns),
+    )
     aliased, terms = squares == 0, ops.contract(xp.abs(vectors), lengths[None])
     centered = ~every(~found.skipped | aliased)
 
@@ -90,11 +86,16 @@ def factor_design(moments: Moments, origin: Array, error: float) -> tuple[Factor
     accurate = (error * cancelled < TOLERANCE / 2) & (MARGIN * rank_tolerance() * terms < 1)
     # A skipped combination is taken as constant, so it must vary with no later column.
     flat = (spread == 0) & (sums == 0) & (moments.products[-1, :-1] == 0)
-    varying = ops.contract(found.cross, found.cross, 1 / xp.where(spread > 0, spread, 1)[None])
+    evident = every(flat | ~found.skipped)  # a constant column needs no confirmation
+    varying = ops.shortcut(
+        evident.all,
+        lambda: 0.0,
+        lambda: combined(found.cross(), 1 / xp.where(spread > 0, spread, 1)),
+    )
     constant = varying <= (CHANCE * error) ** 2 * len(sums) * found.cancelled
     empty = flat & (mean == 0)
     sound = aliased | (accurate & (constant | ~found.skipped))
-    sound = empty | (sound & in_range(lengths * lengths))
+    sound = empty | (sound & guessed & in_range(lengths * lengths))
 
     def with_null_vectors() -> tuple[Array, Array]:
         # A term that adds only rounding to a null vector would steer the minimum-norm solution.
@@ -124,6 +125,25 @@ def factor_design(moments: Moments, origin: Array, error: float) -> tuple[Factor
         totals=moments.totals,
         trusted=every(sound) & in_range(weight) & xp.isfinite(moments.totals.log_weight),
     )
-    # A constant column beside an exact intercept needs no confirmation.
-    evident = every(flat | ~found.skipped)
     return design, xp.where(design.trusted & ~evident, mixture, 0)
+
+
+def _next_column(fit: tuple[Array, Array], column: Any) -> tuple[Any, Any]:
+    """The constant's fit (h, s) with one more column (u, d, μ), and that column made orthogonal."""
+    (h, s), (u, d, mu) = fit, column
+    u, square = u - mu * h, d + mu * mu * s
+    safe = xp.where(square == 0, 1, square)
+    length = xp.sqrt(safe)
+    fit = h + u * (mu * s / safe), xp.where(square == 0, s, s * (d / safe))
+    return fit, (u * (1 / length), mu * s / length, square)
+
+
+def _after_intercept(start: tuple[Array, Array], columns: Any) -> tuple[Any, Any]:
+    """`_next_column` for all at once, where the first leaves s = 0 and h on itself alone."""
+    (h, s), first = _next_column(start, [a[0] for a in columns])
+    u, d, mu = columns
+    factors = 1 / xp.sqrt(xp.where(d == 0, 1, d))
+    vectors, effects, squares = u * factors[:, None], xp.zeros_like(d), xp.array(d)
+    vectors[:, 0] = (u[:, 0] - mu * h[0]) * factors
+    vectors[0], effects[0], squares[0] = first
+    return (h, s), (vectors, effects, squares)

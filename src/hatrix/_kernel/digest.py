@@ -1,8 +1,6 @@
 """Digests: p + 2 rows that stand for any number, and that merge.
 
 A digest is the triangular factor of [1 X y], with the columns taken about an origin. It comes
-import numpy as np
-from hatrix._execution import Array, ops, xp
 from cross-products where they lose no more than Householder reflections, and otherwise from those.
 It decides nothing, so rank is still decided once, when it is solved.
 """
@@ -57,7 +55,7 @@ def digest_quickly(block: Block) -> tuple[Digest, Array]:
     flat = every(products == 0, 1) & (sums == 0) & (spread[-1] > 0)
     limits = xp.where(xp.arange(q) < q - 1, *CANCELLATION)[:, None]
     sound = flat | ((found.cancelled < limits * found.pivots) & in_range(spread))
-    upper = found.cross + xp.eye(q, dtype=sums.dtype)[..., None] * found.pivots
+    upper = found.cross() + xp.eye(q, dtype=sums.dtype)[..., None] * found.pivots
     upper = upper / xp.sqrt(xp.where(flat, 1, found.pivots))[:, None]
     top = xp.concatenate([xp.broadcast_to(root, (1, block.models)), sums / root])
     factor = xp.concatenate([top[None], xp.pad(upper, ((0, 0), (1, 0), (0, 0)))])

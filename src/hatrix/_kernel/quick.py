@@ -78,7 +78,7 @@ def solve_moments(
 
 def _squared_image(block: Block, vector: Array) -> Array:
     image = block.kept(row_products(block.X, vector.T))
-    return ops.sums([block.weighted(image) * image])[0]
+    return ops.dots(block.weighted(image), image)
 
 
 def _residual_moments(block: Block, x_origin: Array, coef: Array, bound: Array) -> ResponseMoments:

@@ -116,7 +116,11 @@ class Solution(NamedTuple):
     @property
     def live_inverse(self) -> Array:
         """T, with zeros in the aliased columns."""
-        return xp.where(self.aliased[..., None, :], 0, self.inverse)
+        return ops.shortcut(
+            lambda: not self.aliased.any(),
+            lambda: self.inverse,
+            lambda: xp.where(self.aliased[..., None, :], 0, self.inverse),
+        )
 
     @property
     def null_vectors(self) -> Array:
@@ -165,9 +169,8 @@ def fail(solution: Solution, failures: Array) -> Solution:
         "centered": False,
     }
     blanks = blanks | {"coef": np.nan, "scale": 1, "nobs": solution.nobs, "status": failures}
-    if not ops.FUSES and good.all():  # compiled, this costs nothing
-        return solution
-    return Solution._make([*map(unless_failed, solution[:-1], blanks.values()), solution.absorbed])
+    blanked = map(unless_failed, solution[:-1], blanks.values())
+    return ops.shortcut(good.all, lambda: solution, lambda: Solution(*blanked, solution.absorbed))
 
 
 def scale_null_vectors(vectors: Array, terms: Array, units: Array | float = 1) -> Array:

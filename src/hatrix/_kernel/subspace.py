@@ -1,20 +1,27 @@
 """Geometry on a solution's p×p matrices, with the model axes first. All of it is differentiable."""
 
+import functools
+
 import numpy as np
 
 from hatrix._execution import Array, ops, xp
 from hatrix._kernel.columns import column_products, diagonal, row_products, total
 from hatrix._kernel.eliminate import eliminate
 from hatrix._kernel.exact import power_of_two
-from hatrix._kernel.limits import rank_tolerance
+from hatrix._kernel.limits import in_range, rank_tolerance
 from hatrix._kernel.solution import Solution
 
 
 def length(vectors: Array) -> Array:
     """The norm over the last axis, without overflow, and with gradient 0 at 0."""
-    unit = power_of_two(ops.fold("maximum", xp.abs(ops.stop_gradient(vectors)), -1))
-    square = total((vectors * (1 / unit)[..., None]) ** 2, -1)
-    return xp.where(square == 0, 0, unit * xp.sqrt(xp.where(square == 0, 1, square)))
+
+    def scaled() -> Array:
+        unit = power_of_two(ops.fold("maximum", xp.abs(ops.stop_gradient(vectors)), -1))
+        square = total((vectors * (1 / unit)[..., None]) ** 2, -1)
+        return xp.where(square == 0, 0, unit * xp.sqrt(xp.where(square == 0, 1, square)))
+
+    plain = functools.cache(lambda: ops.dots(vectors, vectors))
+    return ops.shortcut(lambda: in_range(plain()).all(), lambda: xp.sqrt(plain()), scaled)
 
 
 def orthonormalize(vectors: Array, noise: Array | None = None) -> tuple[Array, Array]:

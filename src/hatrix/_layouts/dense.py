@@ -45,6 +45,7 @@ from hatrix._layouts.problem import Problem
 TALL = 8192  # on a CPU, a model with more rows is read in runs that stay in the cache
 RUN = 1 << 16  # the numbers of one design in such a run
 BLOCK = 512
+WIDE = 18  # from here on BLAS gains more on the rows than NumPy loses on the small matrices
 
 
 def solve(problem: Problem, *, min_norm: bool = False, exact: bool = False) -> Operand:
@@ -73,7 +74,8 @@ def solve_batch(
     rows, designs = (X, y, weights, offset), batch_shape([X, weights])
     careful_scratch = 4 * (min(n, TALL) + p) * (p + 3)
     if omit or designs == batch or 0 in batch:
-        solved, trusted = run(_quick, *rows, lazy=True, scratch=4 * p * p, omit=omit)
+        how = {} if omit else _for_numpy(X.value)
+        solved, trusted = run(_quick, *rows, lazy=True, scratch=4 * p * p, omit=omit, **how)
         return redo(_careful, solved, trusted, *rows, scratch=careful_scratch, omit=omit)
 
     design = solve_batch(X, ABSENT, weights, ABSENT, omit=False)
@@ -106,6 +108,15 @@ def _solve_exact(*rows: Operand, **options: Any) -> Solution:
     with stored_as(DOUBLE):
         found = solve_batch(*rows, **options)
     return found._replace(inverse=found.inverse.clip(-limit / 2, limit / 2))
+
+
+def _for_numpy(X: Array) -> dict[str, Any]:
+    """NumPy reads such designs a few at a time, so a tile need only fit their p×p matrices."""
+    n, p = X.shape[-2:]
+    if not (isinstance(X, np.ndarray) and X.flags.c_contiguous and n <= TALL):
+        return {}
+    models = min(max(32, (1 << 18) // (p * p)), (1 << 23) // (n * p) + 1)
+    return {"on_numpy": p >= WIDE and n * p >= 8000, "at_least": models if p > 8 else 1}
 
 
 def _rows(read: Callable, omit: bool) -> Rows:
