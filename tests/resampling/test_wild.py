@@ -80,3 +80,21 @@ def test_the_test_runs_inside_a_study():
 
     keys = [jax.random.fold_in(jax.random.key(0), i) for i in range(4)]
     close(hx.simulate(replicate, 4), np.array([replicate(key) for key in keys]))
+
+
+def test_an_interval_that_waits_is_that_of_the_data_as_they_were():
+    rng = np.random.default_rng(0)
+    X, Y = hx.add_intercept(rng.normal(size=30)), rng.normal(size=(3, 30))
+    Y[1, 4] = np.nan
+    options = {"method": "wild", "weights": np.arange(30) % 4, "nan_policy": "omit"}
+    at_once = hx.bootstrap(
+        np.pad(X, ((0, 900), (0, 0))),
+        np.pad(Y, ((0, 0), (0, 900))),
+        99,
+        **options | {"weights": np.pad(options["weights"], (0, 900))},
+    )
+    waiting = hx.bootstrap(X, Y, 99, **options)
+    assert at_once._postponed is None and waiting._postponed is not None
+    Y[:] = 0
+    np.testing.assert_allclose(waiting[1].conf_int(), at_once[1].conf_int())
+    np.testing.assert_allclose(waiting.conf_int(), at_once.conf_int())

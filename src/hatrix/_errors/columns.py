@@ -83,14 +83,20 @@ class Pool(Tree):
     """
 
     rows: Columns | None
-    sums: Array | None
+    sums: tuple[Array, Array, Array] | None
+    """For each class, the parts of `bordered`, of which models may share the first."""
 
     def gram(self, weights: Array) -> Array:
         """`(b, m, m)`, for `weights` on the classes if there are any, and otherwise on the rows."""
         if self.rows is not None:
             return self.rows.gram(weights)
         assert self.sums is not None
-        return total(weights[..., None, None] * self.sums, 1)
+        top, side, corner = self.sums
+        if len(top) < len(weights):
+            top = ops.einsum("bc,bcij->bij", weights, top)
+        else:
+            top = total(weights[..., None, None] * top, 1)
+        return bordered(top, total(weights[..., None] * side, 1), total(weights * corner, 1))
 
 
 def pool(columns: Columns, classes: Array | None = None, count: int = 0) -> Pool:
@@ -101,8 +107,8 @@ def pool(columns: Columns, classes: Array | None = None, count: int = 0) -> Pool
     if count > 12:
         top = ops.level_sums(Q[..., None] * Q[..., None, :], classes, count)
         side, corner = (ops.level_sums(a, classes, count) for a in (Q * e[..., None], e * e))
-        return Pool(None, bordered(top, side, corner))
+        return Pool(None, (top, side, corner))
     member = 1.0 * (classes[..., None] == xp.arange(count))
     split = member[..., None] * Q[:, :, None]
     top, side = ops.einsum("bnci,bnj->bcij", split, Q), ops.einsum("bnci,bn->bci", split, e)
-    return Pool(None, bordered(top, side, ops.einsum("bnc,bn->bc", member, e * e)))
+    return Pool(None, (top, side, ops.einsum("bnc,bn->bc", member, e * e)))

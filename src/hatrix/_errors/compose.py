@@ -7,6 +7,7 @@ where δ are the coefficients of e on Q and r is the length of what they leave. 
     T → TS,    β → β₀ + √RSS·Tδ,    RSS → r²·RSS,    effects → S⁻¹(effects + √RSS·δ).
 """
 
+from hatrix._errors.columns import join
 from hatrix._errors.factor import product
 from hatrix._execution import Array, ops, xp
 from hatrix._kernel import Solution, fail, length, over_triangle, row_products
@@ -23,10 +24,15 @@ def compose(
     fitted = plain.rss > 0
     size = xp.where(fitted, xp.sqrt(xp.where(fitted, plain.rss, 1)), 0) / last
     step = -inverse[:, -1, :-1] * size[:, None]
-    R = over_triangle(xp.eye(S.shape[-1]) + 0 * S, S)
+
+    def solved(rows: Array) -> Array:
+        """S⁻¹ times each of `rows (b, k, p)`. Read backwards, Sᵀ is upper triangular too."""
+        return over_triangle(rows[..., ::-1], S.mT[:, ::-1, ::-1])[..., ::-1]
 
     # The mean is kept apart from the effects, and V changes what the mean is.
-    moved, effects = row_products(R, constant), row_products(R, plain.effects + step)
+    moved, effects = xp.unstack(
+        solved(join([constant[:, None], (plain.effects + step)[:, None]], 1)), axis=1
+    )
     before, after = (xp.where(plain.centered, length(a), 1) for a in (constant, moved))
     direction = xp.where(plain.centered[:, None], moved / xp.where(after > 0, after, 1)[:, None], 0)
     mean = xp.sum(direction * effects, -1)
@@ -34,7 +40,11 @@ def compose(
     effects = xp.where((plain.rank > plain.centered)[:, None], effects, 0)
 
     # Null vectors are relative to the lengths of the columns, which grow by at most this.
-    growth = length(ops.stop_gradient(xp.where(plain.aliased[:, None], 0, R)).reshape(len(R), -1))
+    def bound() -> Array:
+        R = xp.where(plain.aliased[..., None], 0, solved(xp.eye(S.shape[-1])[None]))
+        return ops.stop_gradient(length(R.reshape(len(R), -1)))
+
+    growth = ops.cond(plain.aliased.any(), bound, lambda: xp.ones(max(len(S), len(plain.aliased))))
     null = plain.null_vectors / xp.where(growth > 0, growth, 1)[:, None, None]
     solution = plain._replace(
         inverse=xp.where(plain.aliased[:, None], null, product(T, S)),

@@ -97,11 +97,11 @@ class _ByGroup(Summary):
         return xp.arange(self.counts.shape[1]) == xp.argmax(self.counts > 0, -1)[:, None]
 
     def search(self) -> Search:
-        squares = xp.diagonal(self.rows.sums, axis1=2, axis2=3)  # type: ignore[arg-type]
-        degrees = self.counts - squares[..., :-1].sum(-1)
+        top, _, squares = self.rows.sums  # type: ignore[misc]
+        degrees = self.counts - xp.trace(top, axis1=2, axis2=3)
         pooled = 1 / xp.maximum(degrees.sum(-1, keepdims=True), 1)
-        tells = (degrees > 0.01) & (squares[..., -1] > 0)
-        guess = xp.log(xp.where(tells, squares[..., -1] / xp.where(tells, degrees, 1), pooled))
+        tells = (degrees > 0.01) & (squares > 0)
+        guess = xp.log(xp.where(tells, squares / xp.where(tells, degrees, 1), pooled))
         guess = guess - xp.where(self._first(), guess, 0).sum(-1, keepdims=True)
         fixed = self._first() | (self.counts == 0)
         return Search(xp.where(fixed, 0, xp.clip(guess, -40, 40)), 10.0, 50.0, fixed)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any, Literal, TypeAlias, get_args
 
+import jax
 import numpy as np
 
 from hatrix._distributions import t_critical
@@ -14,6 +15,7 @@ from hatrix._execution import (
     ArrayLike,
     Operand,
     Result,
+    Tree,
     choice,
     concrete,
     data,
@@ -26,17 +28,39 @@ from hatrix._execution import (
     require_memory,
     rounded,
     same_rows,
+    static,
     xp,
 )
 from hatrix._inference.numerics import only, positive
 from hatrix._inference.rows import on_rows
-from hatrix._kernel import finite, length
+from hatrix._kernel import Solution, finite, length
 from hatrix._layouts import NanPolicy, Problem, read_problem, solve
 from hatrix._resampling import shuffles, wild
-from hatrix._resampling.resamples import Method, Resamples, resample
+from hatrix._resampling.resamples import Method, Resamples, resample, wild_reaches
 from hatrix._resampling.units import in_use, read_units
 
 Interval: TypeAlias = Literal["studentized", "percentile", "basic"]
+
+
+class _Postponed(Tree):
+    """What `wild_reaches` needs, each part with all batch axes. Only one kind of interval reads it.
+
+    It takes most of the time of a wild bootstrap, unless `jit` sees that it is not used.
+    """
+
+    solution: Solution
+    rows: tuple[Array | None, ...]
+    units: tuple[Any, Any]
+    omit: bool = static()
+    slots: int = static()
+
+    def reaches(self, dtype: np.dtype) -> Array:
+        ndim = self.solution.status.ndim
+        rows = (Operand(a, ndim, dtype, a is not None and a.dtype != bool) for a in self.rows)
+        X, y, weights, offset = rows
+        given = Operand(self.solution, ndim, dtype), Problem(X, y, weights, offset, self.omit)
+        units = (Operand(a, ndim) for a in self.units)
+        return on_rows(wild_reaches, *given, *units, slots=self.slots)
 
 
 class Bootstrap(Result):
@@ -45,6 +69,7 @@ class Bootstrap(Result):
     coef: Array
     """`(..., p)`: the estimates from the data, as in `ols`."""
     _resamples: Resamples
+    _postponed: _Postponed | None = None
 
     _batched_like = "coef", 1
 
@@ -82,11 +107,17 @@ class Bootstrap(Result):
         number = concrete(level, "level", "Pass a Python number.")
         if number.ndim or number.dtype.kind != "f" or not 0 < number < 1:
             raise ValueError(f"level must lie between 0 and 1, such as 0.95, but got {level}.")
-        shifts, reaches, jackknife, df, _ = self._resamples
-        values = reaches if kind == "studentized" else shifts
+        shifts, _, jackknife, df, _ = self._resamples
+        values = self._reaches if kind == "studentized" else shifts
         ordered = namespace(values).sort(values, axis=-1)  # XLA's sort is far slower on a CPU
         others = self.coef[..., None], jackknife[..., None], df[..., None, None]
         return self._apply(_interval, ordered, *others, alpha=1 - float(number), kind=kind)
+
+    @lazy
+    def _reaches(self) -> Any:
+        if self._postponed is None:
+            return self._resamples.reaches
+        return self._postponed.reaches(self.coef.dtype)
 
     def _apply(self, statistic: Callable, *arrays: Array, **options: Any) -> Any:
         return execute(statistic, *(data(a, 1, self.coef.dtype) for a in arrays), **options)
@@ -140,10 +171,19 @@ def bootstrap(
         table = shuffles.table(kind, key, numbers, in_use(problem, units))
     if method == "pairs":
         designs = _resampled_designs(problem, solved, table)
-    operands = Operand(None if clusters is None else units.codes), wilds, table, designs
+    codes = Operand(None if clusters is None else units.codes)
+    operands = codes, Operand(wilds.value and wilds.value[1]), table, designs
     found = on_rows(resample, solved, problem, *operands, method=method, slots=units.slots)
-    coef = rounded(solved.value.coef, found.shifts.dtype)
-    return Bootstrap(namespace(found).asarray(coef), found)
+    coef = namespace(found).asarray(rounded(solved.value.coef, found.shifts.dtype))
+    if found.reaches is not None:
+        return Bootstrap(coef, found)
+    held = sum(leaf.size for leaf in jax.tree.leaves(problem.rows))
+    if is_traced(found) or held > found.shifts.size:  # so that waiting never takes more room
+        reaches = on_rows(wild_reaches, solved, problem, codes, wilds, slots=units.slots)
+        return Bootstrap(coef, found._replace(reaches=reaches))
+    rows = tuple(a.aligned(len(batch)).map(lambda a: a.copy()).value for a in problem.rows)
+    others = codes.aligned(len(batch)).value, wilds.aligned(len(batch)).value
+    return Bootstrap(coef, found, _Postponed(solved.value, rows, others, problem.omit, units.slots))
 
 
 def _resampled_designs(problem: Problem, solved: Operand, counts: Operand) -> Operand:

@@ -25,7 +25,7 @@ Method: TypeAlias = Literal["pairs", "residual", "wild"]
 class Resamples(NamedTuple):
     shifts: Array
     """`(..., p, reps)`: each draw less the estimate."""
-    reaches: Array
+    reaches: Array | None
     """`(..., p, reps)`: the |t| of each resample, times the standard error from the data."""
     jackknife: Array
     """`(..., p)`: that standard error of clusters, 0 without any, and NaN where none is known."""
@@ -38,21 +38,17 @@ def resample(
     solution: Solution,
     block: Block,
     codes: Array | None,
-    wilds: tuple[Array, Array],
+    signs: Array,
     table: Array,
     designs: Solution,
     *,
     method: Method,
     slots: int,
 ) -> Resamples:
-    (Q, e), T = whitened(solution, block), solution.live_inverse
-    size = length(T)
-    directions = T / positive(size)[..., None]
-    scores = wild.unit_scores(block, Q, e, directions, codes, slots)
-    error, jackknife = (
-        size * length(ops.einsum("bgp,bjp->bjg", s, directions)) for s in scores[:2]
-    )
-    defined = fitted = (~solution.aliased & (solution.df_resid > 0)[:, None])[:, None]
+    """Without the `reaches` that are those of `wild_reaches`."""
+    Q, e, size, directions, scores = _read(solution, block, codes, slots)
+    error, jackknife = (size * _spread(a, directions) for a in scores[:2])
+    defined, T = _is_fitted(solution), solution.live_inverse
     seen = scores.seen
 
     if method == "residual":
@@ -72,22 +68,47 @@ def resample(
         def flipped(_: None, signs: Array, real: Array) -> tuple[None, Array]:
             return None, ops.einsum("brg,bgj->brj", signs.astype(float), pulls)
 
-        shifts, defined = in_runs(flipped, None, wilds[1], slots)[1], defined & seen[:, None]
-    if wilds is not None:
-        parts = scores.deleted, scores.shares, directions[:, :, None]
-        few, many = (
-            functools.partial(function, *parts, weights)
-            for function, weights in zip((wild.six_point, wild.resampled), wilds, strict=True)
-        )
-        t = root(wild.by_count(scores.units, slots, few, many))
+        shifts, defined = in_runs(flipped, None, signs, slots)[1], defined & seen[:, None]
     unit, blind = Estimate(solution).residual_length[:, None], xp.any(~seen, -1)
     return Resamples(
         only(defined, shifts * unit[:, None]).mT,
-        only(defined if wilds is None else fitted, t * (error * unit)[:, None]).mT,
+        None if signs is not None else only(defined, t * (error * unit)[:, None]).mT,
         only(seen, jackknife * unit * (codes is not None)),
         scores.units - 1,
         solution.status | flag(blind & (solution.df_resid > 0), Status.COVARIANCE_UNDEFINED),
     )
+
+
+def wild_reaches(
+    solution: Solution, block: Block, codes: Array | None, wilds: tuple[Array, Array], *, slots: int
+) -> Array:
+    """The `reaches` of wild resamples, which are also those of any bootstrap of clusters."""
+    *_, size, directions, scores = _read(solution, block, codes, slots)
+    parts = scores.deleted, scores.shares, directions[:, :, None]
+    few, many = (
+        functools.partial(function, *parts, weights)
+        for function, weights in zip((wild.six_point, wild.resampled), wilds, strict=True)
+    )
+    t = root(wild.by_count(scores.units, slots, few, many))
+    error = size * _spread(scores.plain, directions) * Estimate(solution).residual_length[:, None]
+    return only(_is_fitted(solution), t * error[:, None]).mT
+
+
+def _read(
+    solution: Solution, block: Block, codes: Array | None, slots: int
+) -> tuple[Array, Array, Array, Array, wild.Scores]:
+    """Q and e, the length and the direction of each coefficient's loadings, and the scores."""
+    (Q, e), size = whitened(solution, block), length(solution.live_inverse)
+    directions = solution.live_inverse / positive(size)[..., None]
+    return Q, e, size, directions, wild.unit_scores(block, Q, e, directions, codes, slots)
+
+
+def _spread(scores: Array, directions: Array) -> Array:
+    return length(ops.einsum("bgp,bjp->bjg", scores, directions))
+
+
+def _is_fitted(solution: Solution) -> Array:
+    return (~solution.aliased & (solution.df_resid > 0)[:, None])[:, None]
 
 
 def _ratio(shifts: Array, errors: Array) -> Array:

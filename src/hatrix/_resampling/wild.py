@@ -111,18 +111,24 @@ def resampled(scores: Array, shares: Array, basis: Array, table: Array) -> Array
     (_, t, k, p), G = basis.shape, scores.shape[1]
     own, shares = ops.einsum("bgp,btkp->btkg", scores, basis), shares.reshape(-1, G, t, k, p)
     squares = own[:, :, None] * own[..., None, :]
-    mixed = own[..., None, None, :] * xp.moveaxis(shares, 1, -1)[:, :, None]
+    # The rest of the meat is dᵀ·(cross·v) and its transpose, as d is itself linear in v.
     outer = ops.einsum("bgtkp,bgtlq->btklpq", shares, shares) / 2
+    cross = ops.einsum("btklpq,bgq->btklpg", outer, scores)
+    cross = cross - own[..., None, None, :] * xp.moveaxis(shares, 1, -1)[:, :, None]
 
     def step(_: None, rows: Array, real: Array) -> tuple[None, Array]:
         v = rows.astype(float)
         d = ops.einsum("bgp,brg->bpr", scores, v)
-        cross = ops.einsum("btklpq,bqr->btklpr", outer, d)
-        cross = cross - ops.einsum("btklpg,brg->btklpr", mixed, v)
-        cross = total(cross * d[:, None, None, None], -2)
-        meat = ops.einsum("btklg,brg->btklr", squares, v * v) + cross + cross.swapaxes(2, 3)
+        half = total(ops.einsum("btklpg,brg->btklpr", cross, v) * d[:, None, None, None], -2)
+        are_signs = table.dtype == np.int8
+        meat = (
+            squares.sum(-1)[..., None]
+            if are_signs
+            else ops.einsum("btklg,brg->btklr", squares, v * v)
+        )
+        meat = meat + half + half.swapaxes(2, 3)
         meat = xp.moveaxis(meat + padding(basis)[..., None], -1, 2)
         found, known = wald(ops.einsum("btkp,bpr->btkr", basis, d).mT, meat)
         return None, xp.where(known, found, HUGE**2).mT
 
-    return shuffles.in_runs(step, None, table, len(table) * G + len(mixed) * t * k * k * p)[1]
+    return shuffles.in_runs(step, None, table, len(table) * G + len(cross) * t * k * k * p)[1]
