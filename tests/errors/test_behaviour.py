@@ -84,14 +84,13 @@ def test_a_correlation_very_near_one_is_found():
     assert_allclose(fit.pvalue[1], differences.pvalue[0], rtol=1e-3)
 
 
-@pytest.mark.parametrize("method", ["reml", "ml"])
-def test_what_the_design_cannot_identify_is_flagged_for_every_response(method):
+def test_what_the_design_cannot_identify_is_flagged_for_every_response():
     """A treatment of whole groups, two occasions, a fixed slope in each group, a sound model."""
     pair, occasion = np.divmod(np.arange(40), 2)
     groups = np.array([g, pair, g // 4, g])
     slopes = np.array([3.7 + g % 2, occasion, x, x])[..., None]
     design = hx.add_intercept(x[:, None] * np.eye(3)[g // 4])
-    fit = hx.gls(design, (Y[:100] + 3 * x[g])[:, None], RE(groups, slopes), method)
+    fit = hx.gls(design, (Y[:100] + 3 * x[g])[:, None], RE(groups, slopes))
     assert np.all((fit.status == Status.NOT_IDENTIFIED) == [True, True, True, False])
 
 

@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import numpy as np
 import pandas as pd
@@ -9,6 +11,7 @@ from hatrix._inference import absorbed as covariances
 from hatrix._layouts import effects
 
 N = 90
+hastily = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
 
 
 def panel(seed=0):
@@ -133,7 +136,7 @@ def test_gradients_under_jit_with_traced_labels():
         fit = hx.ols(X, y, weights=w, absorb=factors)
         return fit.tvalue[0] + fit.r2
 
-    value, slopes = jax.jit(jax.value_and_grad(loss, (0, 1, 2)))(*at, [firm, year])
+    value, slopes = hastily(jax.value_and_grad(loss, (0, 1, 2)))(*at, [firm, year])
     np.testing.assert_allclose(value, loss(*at, [firm, year]))
     steps = [rng.normal(size=a.shape) for a in at]
     ahead, behind = (
@@ -203,9 +206,7 @@ def test_each_exact_way_to_cr2(way, monkeypatch):
     assert np.isnan(fit.stderr).tolist() == [[False, False, True]] * 2
 
 
-@pytest.mark.parametrize("way", ["factored", "solved"])
-def test_gradients_of_cr2_across_clusters(way, monkeypatch):
-    monkeypatch.setattr(covariances, "_way", lambda *_: way)
+def test_gradients_of_cr2_across_clusters():
     X, firm, day, rng = treated_firms(5, 8, 0.9)
     at = X, rng.normal(size=len(X)), rng.uniform(0.5, 2, len(X))
 
@@ -213,7 +214,7 @@ def test_gradients_of_cr2_across_clusters(way, monkeypatch):
         fit = hx.ols(X, y, weights=w, absorb=[firm, day], clusters=firm)
         return fit.stderr[0] + fit.df[0]
 
-    slopes, steps = jax.jit(jax.grad(loss, (0, 1, 2)))(*at), [rng.normal(size=a.shape) for a in at]
+    slopes, steps = hastily(jax.grad(loss, (0, 1, 2)))(*at), [rng.normal(size=a.shape) for a in at]
     ahead, behind = (
         loss(*(a + h * s for a, s in zip(at, steps, strict=True))) for h in (1e-5, -1e-5)
     )

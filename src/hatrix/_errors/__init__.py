@@ -13,7 +13,7 @@ from hatrix._errors.factor import filled, inverse_factor, product
 from hatrix._errors.kinship import Kinship
 from hatrix._errors.known import Whitener, known_factor, read_matrix, whiten_known
 from hatrix._errors.likelihood import Likelihood, Method
-from hatrix._errors.optimize import Maximum, maximize
+from hatrix._errors.optimize import maximize
 from hatrix._errors.random import RandomEffects
 from hatrix._errors.reading import Structures, is_structure, read_structure, without_idle_omit
 from hatrix._errors.structure import Errors, Structure, read_numbers
@@ -26,7 +26,6 @@ __all__ = [
     "Errors",
     "Kinship",
     "Likelihood",
-    "Maximum",
     "Method",
     "RandomEffects",
     "Structure",

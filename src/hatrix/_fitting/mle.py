@@ -5,6 +5,7 @@ take bad scaling and rank deficiency out of the optimiser's way.
 """
 
 import functools
+import math
 from typing import Any
 
 import jax
@@ -27,7 +28,6 @@ from hatrix._execution import (
     rounded,
     run,
 )
-from hatrix._fitting.likelihood import gaussian_loglik, per_model
 from hatrix._inference import summaries
 from hatrix._inference.estimate import Estimate
 from hatrix._inference.numerics import only, positive, root
@@ -124,8 +124,13 @@ def _tile(design: Solution, *tile: Any, omit: bool, **options: Any) -> MLE:
         roots[..., None] * orthonormal_basis(block, design),
         jnp.log(positive(finite(variance))),
     )
-    effects, log_variance, value, converged, steps = per_model(
-        functools.partial(_climb, **options), Q, left / scale[:, None], 1.0 * (roots > 0), start
+    tile = Q, left / scale[:, None], 1.0 * n, start
+    size = max(map(len, tile)) if all(map(len, tile)) else 0  # a shared argument is not mapped
+    climb = jax.vmap(
+        functools.partial(_climb, **options), [0 if len(a) == size else None for a in tile]
+    )
+    effects, log_variance, value, converged, steps = climb(
+        *(a if len(a) == size else a[0] for a in tile)
     )
     return MLE(
         only(valid[:, None], coef + row_products(design.live_inverse, effects) * scale[:, None]),
@@ -139,16 +144,17 @@ def _tile(design: Solution, *tile: Any, omit: bool, **options: Any) -> MLE:
 def _climb(
     Q: Array,
     y: Array,
-    used: Array,
+    n: Array,
     log_variance: Array,
     optimizer: Any,
     max_steps: int,
 ) -> tuple[Array, ...]:
     """Maximise for one model, over its effects and log σ². The response has length 1."""
-    n = positive(used.sum())
 
     def loss(point: Array) -> Array:
-        return -gaussian_loglik(point[:-1], jnp.exp(point[-1]), Q, y, used) / n
+        """Minus the log-likelihood, over n. Rows that are not in use are 0."""
+        residuals = (y - jnp.dot(Q, point[:-1], precision="highest")) / jnp.exp(point[-1] / 2)
+        return (math.log(2 * math.pi) + point[-1] + jnp.sum(residuals**2) / n) / 2
 
     def verdict(point: Array, gradient: Array) -> tuple[Array, Array]:
         """Whether the score is 0 in standard errors, and whether σ has fallen to rounding."""

@@ -26,7 +26,7 @@ from hatrix._inference.estimated import Estimated, Evidence, Lengths
 from hatrix._inference.numerics import only, positive, root
 from hatrix._inference.rows import prepare_on_rows
 from hatrix._kernel import FAILED, Block, Solution, Status, finite, flag, trailing
-from hatrix._layouts import Problem, design_of
+from hatrix._layouts import Problem, design_of, scattered
 
 
 class Fitted(NamedTuple):
@@ -69,10 +69,10 @@ def _fit_many(
 
 def _sketch(columns: Columns) -> Array:
     """Sums of every 31st and every 37th row, times factors without a pattern."""
-    Q, index, parts = ops.stop_gradient(columns.basis), 1.0 + xp.arange(columns.basis.shape[1]), []
+    Q, parts = ops.stop_gradient(columns.basis), []
     for size in (31, 37):
-        rows = Q * xp.tan(1.2 * xp.sin(size * index * index))[:, None]
-        rows = xp.pad(rows, ((0, 0), (0, -len(index) % size), (0, 0)))
+        rows = Q * scattered(Q.shape[1], size)[..., None]
+        rows = xp.pad(rows, ((0, 0), (0, -Q.shape[1] % size), (0, 0)))
         parts.append(rows.reshape(len(Q), -1, size, Q.shape[-1]).sum(1))
     return xp.concatenate(parts, 1)
 

@@ -36,13 +36,7 @@ def read_units(labels: ArrayLike | None, n: int, name: str) -> Units:
 
 def add_up(values: Array, codes: Array | None, slots: int) -> Array:
     """`(b, slots, ...)`: the sums of `values (b, n, ...)` in the units `codes (b, n)`, if any."""
-    if codes is None:
-        return values
-    if (b := len(codes)) == 1:
-        return ops.segment_sum(values.swapaxes(0, 1), codes[0], slots).swapaxes(0, 1)
-    core, owners = values.shape[2:], (codes + slots * xp.arange(b)[:, None]).ravel()
-    flat = xp.broadcast_to(values, (*codes.shape, *core)).reshape(-1, *core)
-    return ops.segment_sum(flat, owners, b * slots).reshape(b, slots, *core)
+    return values if codes is None else ops.level_sums(values, codes, slots)
 
 
 def renumbered(used: Array, codes: Array) -> Array:
