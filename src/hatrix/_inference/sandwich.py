@@ -198,10 +198,12 @@ def heteroskedastic(
         squares, p = pulls * pulls, Q.shape[-1]
         blind: Array = xp.zeros((1, p, p))
         if kind in ("HC2", "HC3"):
-            leverage = ops.once(leverages(block, Q)[0] + (0 if absorbed is None else absorbed))
-            pinned = leverage > 1 - 1e-10
-            left = xp.where(pinned, 1, 1 - leverage)
-            squares = xp.where(pinned, 0, squares / (left if kind == "HC2" else left * left))
+            left = 1 - leverages(block, Q)[0] - (0 if absorbed is None else absorbed)
+            share = xp.where(left < 1e-10, 1, left if kind == "HC2" else left * left)
+            # One array marks the rows of leverage 1 too, so that it is stored in a vector loop.
+            marked = xp.where(left < 1e-10, -1, squares) / share
+            pinned = marked < 0
+            squares = xp.where(pinned, 0, marked)
             if mixture is None:  # such rows are rare, so the first sum only looks for them
                 blind = xp.any(pinned, -1)[:, None, None] * xp.eye(p)
             else:

@@ -3,13 +3,13 @@
 The origin lies among the model's own rows, so large means cancel before anything is squared.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from hatrix._execution import Array, on_cpu, ops, xp
 from hatrix._kernel.columns import finite, symmetric
-from hatrix._kernel.rows import Block
+from hatrix._kernel.rows import Block, DenseRows, Rows
 
 PAIR_BYTES = 64 << 20  # the most that the products of pairs of shared columns may take
 
@@ -59,6 +59,38 @@ def moments(block: Block, x_origin: Array, y_origin: Array) -> Moments:
     return Moments(totals(block), *method(block, x_origin, y_origin))
 
 
+def sum_moments(rows: Rows, x_origin: Array, y_origin: Array) -> Moments:
+    """The `moments` of all the rows.
+
+    A leading intercept is 0 about the origin. Fused loops leave it out, which saves a tenth of
+    the time, and read the rows again, from the cache, for a first column that varies.
+    """
+    p, designs = x_origin.shape
+    spared = isinstance(rows, DenseRows) and on_cpu() and ops.FUSES and 2 < p <= 6 and rows.span > 24
+    if not spared or designs < max(len(y_origin), 2):
+        return rows.sum(moments, x_origin, y_origin)
+    counted, sums, products, moved = rows.sum(_without_first, x_origin, y_origin)
+    line = ops.cond(
+        xp.any(moved != 0),
+        lambda: rows.sum(_with_first, x_origin, y_origin),
+        lambda: xp.zeros_like(sums, shape=(p + 2, designs)),
+    )
+    products = xp.concatenate([line[2:, None], products], 1)
+    products = xp.concatenate([line[None, 1:], products])
+    return Moments(counted, xp.concatenate([line[:1], sums]), products)
+
+
+def _without_first(block: Block, x_origin: Array, y_origin: Array) -> tuple[Any, ...]:
+    first, *others = _table(block, x_origin, y_origin)
+    return totals(block), *_sum_pairs(block, others, xp.abs(first))
+
+
+def _with_first(block: Block, x_origin: Array, y_origin: Array) -> Array:
+    columns = _table(block, x_origin, y_origin)
+    first = block.weighted(columns[0])
+    return xp.stack(ops.sums([first] + [first * column for column in columns]))
+
+
 def response_moments(block: Block, x_origin: Array, response: Array) -> ResponseMoments:
     """The sums of a response, already `kept`, with X minus its origin."""
     weighted = block.weighted(response)
@@ -78,11 +110,18 @@ def _columns(block: Block, origin: Array) -> list[Array]:
     return [block.kept(block.X[..., j] - origin[j][:, None]) for j in range(len(origin))]
 
 
+def _table(block: Block, x_origin: Array, y_origin: Array) -> list[Array]:
+    return [*_columns(block, x_origin), block.kept(block.y - y_origin[:, None])]
+
+
 def _by_loops(block: Block, x_origin: Array, y_origin: Array) -> tuple[Array, ...]:
     """Few columns: fused loops over the rows, 2 to 3 times faster than small matrix products."""
-    columns = [*_columns(block, x_origin), block.kept(block.y - y_origin[:, None])]
-    weighted = [block.weighted(column) for column in columns]
-    q = len(columns)
+    return _sum_pairs(block, _table(block, x_origin, y_origin))
+
+
+def _sum_pairs(block: Block, columns: list[Array], *others: Array) -> tuple[Array, ...]:
+    """The weighted sums and cross-products of the columns, and then the sums of `others`."""
+    weighted, q = [block.weighted(column) for column in columns], len(columns)
     # Each loop keeps its sums in registers, which hold those of about 6 columns.
     groups = np.array_split(range(q), 1 if q <= 6 else -(-q // 4))
     pairs: list[tuple[int, int]] = []
@@ -92,11 +131,12 @@ def _by_loops(block: Block, x_origin: Array, y_origin: Array) -> tuple[Array, ..
         for right in groups[: g + 1]:
             these = [(i, j) for i in left for j in right if j <= i]
             singles = [weighted[i] for i in left] if right is left else []
+            singles = singles + (list(others) if right is groups[-1] else [])
             found = ops.sums([weighted[i] * columns[j] for i, j in these] + singles)
             pairs = pairs + these
             products = products + found[: len(these)]
             sums = sums + found[len(these) :]
-    return xp.stack(sums), symmetric(xp.stack(products), pairs)
+    return xp.stack(sums[:q]), symmetric(xp.stack(products), pairs), *sums[q:]
 
 
 def _by_matrix_product(block: Block, x_origin: Array, y_origin: Array) -> tuple[Array, ...]:

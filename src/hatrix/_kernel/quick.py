@@ -7,7 +7,7 @@ from hatrix._kernel.columns import diagonal, every, row_products, times, total
 from hatrix._kernel.design import factor_design
 from hatrix._kernel.exact import accurate_residual
 from hatrix._kernel.limits import EXACT_RANK_TOLERANCE, sum_error
-from hatrix._kernel.moments import Moments, ResponseMoments, moments, response_moments
+from hatrix._kernel.moments import Moments, ResponseMoments, response_moments, sum_moments
 from hatrix._kernel.response import Projected, solve_response
 from hatrix._kernel.rows import Block, Rows
 from hatrix._kernel.solution import Solution
@@ -18,7 +18,7 @@ SHORT = 256  # rows, for which the careful solver takes about as long as a call 
 def solve_quickly(rows: Rows, *, design_only: bool = False) -> tuple[Solution, Array]:
     """Each model's solution, and whether to keep it or to ask `solve_carefully`."""
     x_origin, y_origin = rows.origin()
-    found = rows.sum(moments, x_origin, y_origin)
+    found = sum_moments(rows, x_origin, y_origin)
 
     def residual_moments(coef: Array) -> ResponseMoments:
         if x_origin.shape[1] < coef.shape[1]:
