@@ -240,3 +240,14 @@ def test_the_approximation_for_many_clusters_and_levels(workers, monkeypatch):
     np.testing.assert_allclose(np.mean(fit.stderr**2, 0), np.mean(exact.stderr**2, 0), 0.03)
     assert np.all(np.mean(fit.pvalue < 0.05, 0) < 0.06)
     assert np.all((0.5 * exact.df < fit.df) & (fit.df < 1.05 * exact.df))
+
+
+def test_an_event_study_of_three_firms_among_thousands(monkeypatch):
+    monkeypatch.setenv("HATRIX_ENGINE", "numpy")
+    _, firm, day, rng = treated_firms(6000, 16)
+    X = (firm < 3)[:, None] & (day[:, None] == np.arange(6, 16))
+    options = {"absorb": [firm, day], "clusters": firm, "weights": rng.uniform(0.1, 3, len(X))}
+    y = rng.normal(size=len(X))
+    fit = hx.ols(X, y, **options)
+    monkeypatch.setattr(covariances, "_way", lambda *_: "expanded")
+    same(fit, hx.ols(X, y, **options), rtol=1e-6)

@@ -29,7 +29,6 @@ from hatrix._execution.threads import for_each, thread_pool
 from hatrix._execution.tiles import Tile, call_tile, loop_tiles
 
 
-
 @functools.lru_cache(maxsize=96)
 def _compile(
     tile: Tile,

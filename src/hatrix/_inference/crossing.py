@@ -15,7 +15,9 @@ from hatrix._inference.satterthwaite import Long, Pairs, products
 from hatrix._kernel import Block, Solution, orthonormal_basis, row_products
 from hatrix._layouts import Levels, pick
 
-MOST_STEPS = 32
+HARD = 256
+"""So many clusters may take every step. Those of high leverage need them, and they are few."""
+
 BELOW_ONE = 1 - 5e-10  # rounding must not lift an eigenvalue of Hᵢᵢ above 1
 
 
@@ -39,7 +41,7 @@ def adjust(
 ) -> Adjusted:
     """The `tables` list the rows of each cluster, in the order of the `codes`."""
     Q, rough = orthonormal_basis(block, design), hat if isinstance(hat, Shares) else None
-    clusters, n = Levels(codes, sum(table.shape[1] for table in tables)), Q.shape[1]
+    clusters = Levels(codes, sum(table.shape[1] for table in tables))
 
     def listed(values: Array) -> list[Array]:
         taken = (xp.take(values, xp.maximum(table[0], 0), 1, mode="clip") for table in tables)
@@ -59,9 +61,8 @@ def adjust(
         a, alone = _lanczos(times, q, block, clusters, steps, 1e-6 if rough else 1e-10)
         return rough.further(a) if rough else a, alone
 
-    # The vectors are kept, and each cluster has a matrix with a row for each step.
-    steps = min(max(8, (1 << 24) // n), max(4, int(((1 << 23) / clusters.size) ** (1 / 3))))
-    steps = min(steps, MOST_STEPS, max(table.shape[2] for table in tables))
+    # Each column of X can add an eigenvalue, and rounding can make the method find it twice.
+    steps = min(24 + 2 * Q.shape[-1], 2 * max(table.shape[2] for table in tables))
     rows, alone = each_column(column, Q)
     blind = ops.einsum("bni,bnj->bij", alone * block.row_weights[..., None], alone)
     sampling = hat.sampling(rows, inner(rows), inner(Q - alone), clusters)
@@ -102,15 +103,40 @@ def _lanczos(
 
     size, typical = root(dot(q, q)), clusters.size**-0.5
     first = q / clusters.at_rows(positive(size))
-    start = first, first, 0 * size, 1 + 0 * size, ops.stop_gradient(size)
-    basis, alpha, beta = ops.scan(step, start, xp.arange(steps))[1]
-    if not ops.FUSES:
-        steps = min(steps, 1 + int(xp.any(beta > 0, (1, 2)).sum()))
-    diagonal, beside = (xp.moveaxis(a[:steps], 0, -1)[..., None] for a in (alpha, beta))
-    upper = beside * xp.eye(steps, k=1)
-    found = inverse_root(BELOW_ONE * (diagonal * xp.eye(steps) + upper + upper.mT))
-    rows, alone = (
-        ops.einsum("kbn,bnk->bn", basis[:steps], pick(a[..., 0] * size[..., None], clusters.codes))
-        for a in found
+    state = first, first, 0 * size, 1 + 0 * size, ops.stop_gradient(size)
+    if ops.FUSES:
+        basis, alpha, beta = ops.scan(step, state, xp.arange(steps))[1]
+    else:  # which need not keep the idle steps
+        taken: list[tuple] = []
+        while not taken or (len(taken) < steps and state[-1].any()):
+            state, found = advance(*state)
+            taken.append(found)
+        basis, alpha, beta = map(xp.stack, zip(*taken, strict=True))
+    weights = (
+        _first_columns(*(xp.moveaxis(a, 0, -1) for a in (alpha, beta))) * size[..., None, None]
     )
-    return rows, alone
+
+    def add(sums: Array, item: tuple[Array, Array]) -> tuple[Array, None]:
+        return sums + item[0][..., None] * pick(item[1], clusters.codes), None
+
+    sums = ops.scan(add, xp.zeros((*first.shape, 2)), (basis, xp.moveaxis(weights, 2, 0)))[0]
+    return sums[..., 0], sums[..., 1]
+
+
+def _first_columns(diagonal: Array, beside: Array) -> Array:
+    """`(b, clusters, k, 2)`: those of `inverse_root`, for tridiagonal matrices of k rows."""
+
+    def of(diagonal: Array, beside: Array) -> Array:
+        upper = beside[..., None] * xp.eye(beside.shape[-1], k=1)
+        matrix = diagonal[..., None] * xp.eye(beside.shape[-1]) + upper + upper.mT
+        return xp.stack([a[..., 0] for a in inverse_root(BELOW_ONE * matrix)], -1)
+
+    _, G, k = diagonal.shape
+    few = max(4, int(((1 << 23) / G) ** (1 / 3)))
+    if G <= HARD or k <= few:
+        return of(diagonal, beside)
+    order = xp.argsort(-xp.sum(beside > 0, -1), -1)
+    easy = of(*(pick(a, order[:, HARD:])[..., :few] for a in (diagonal, beside)))
+    easy = xp.pad(easy, ((0, 0), (0, 0), (0, k - few), (0, 0)))
+    hard = of(*(pick(a, order[:, :HARD]) for a in (diagonal, beside)))
+    return pick(xp.concatenate([hard, easy], 1), xp.argsort(order, -1))
