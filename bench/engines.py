@@ -18,16 +18,19 @@ from hatrix._execution import host, ledger
 def measure(call):
     """For each program that a call runs: its seconds on NumPy, to compile, and compiled."""
     loops, run = [], host.HostLoop.run
-    host.HostLoop.run = lambda loop, engine=None: (loops.append((loop, engine)), run(loop, engine))[
-        1
-    ]
+
+    def recorded(loop, *how):
+        loops.append((loop, how))
+        return run(loop, *how)
+
+    host.HostLoop.run = recorded
     ledger.account.cache_clear()
     host._compile.cache_clear()
     call()
     host.HostLoop.run = run
-    for loop, engine in loops:
-        slow = _best(loop.run, ["numpy"], 0.1)
-        if engine:
+    for loop, how in loops:
+        slow = _best(loop.run, ["numpy", *how[1:]], 0.1)
+        if "numpy" in how:
             yield slow, 0, slow, np.inf
             continue
         account = ledger.account(loop.program)

@@ -147,7 +147,7 @@ def test_on_tiles_of_numpy_arrays(function, name, monkeypatch):
     """NumPy does the work here, and each tile program that a GPU would get is compiled."""
     programs, run = {}, host.HostLoop.run
 
-    def recorded(loop, engine=None):
+    def recorded(loop, *_):
         programs[loop.program] = None
         return run(loop, "numpy")
 

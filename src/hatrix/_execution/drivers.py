@@ -19,6 +19,7 @@ from hatrix._execution.dtypes import DOUBLE, widest
 from hatrix._execution.engine import ops, precision, stored_as
 from hatrix._execution.hardware import explain_out_of_memory, require_memory, tile_bytes
 from hatrix._execution.host import HostLoop
+from hatrix._execution.ledger import forced_engine
 from hatrix._execution.operands import Operand, batch_shape, common_precision, model_bytes
 from hatrix._execution.sharding import call_where_it_lies
 from hatrix._execution.tiles import Tile, map_tiles, redo_tiles
@@ -69,7 +70,8 @@ def run(
     """
     tile = Tile(_bind(function, options), precision(), lazy)
     nbytes = model_bytes(operands, False) + 8 * scratch
-    return _run(tile, operands, nbytes, DOUBLE, "numpy" if on_numpy else None, at_least)
+    engine = "numpy" if on_numpy and not forced_engine() else None
+    return _run(tile, operands, nbytes, DOUBLE, engine, at_least)
 
 
 def within(function: Callable, *operands: Operand, scratch: int = 0) -> Any:

@@ -21,7 +21,7 @@ from hatrix._execution.hardware import (
     require_memory,
     tile_options,
 )
-from hatrix._execution.ledger import Meter, account, forced_engine, held
+from hatrix._execution.ledger import SOLVER, Meter, account, forced_engine, held
 from hatrix._execution.operands import Operand
 from hatrix._execution.progress import progress_bar
 from hatrix._execution.sources import ALIGNMENT, Models, Source, Spec, aligned_empty
@@ -108,13 +108,13 @@ class HostLoop:
         self.program = tile, self.tree, specs, self.size, self.depth, stored
 
     def run(self, engine: str | None = None, at_least: int = 1) -> Any:
-        """`engine` is the faster one for this work, where the caller knows that."""
+        """On the given `engine`, or the one that pays. NumPy's tiles hold `at_least` so many."""
         tiles = -(-self.count // self.limit)
         if held.arrays is not None:
             if self.tile.needs_autodiff or not self.count:
                 raise NotImplementedError("Only the JAX engine can run this.")
             return self._collect(lambda i, _: self._on_numpy(i, self.limit, held.arrays), tiles, 1)
-        engine = forced_engine() or engine
+        engine = engine or forced_engine()
         if engine == "jax" or self.tile.needs_autodiff:
             return self._on_jax()
         if not self.count:
@@ -129,7 +129,7 @@ class HostLoop:
         @functools.cache
         def metered() -> Any:
             found = self._on_numpy(0, size, meter := Meter())
-            least = getattr(self.tile.function, "compiles_in", 0)
+            least = getattr(self.tile.function, "compiles_in", 0) or SOLVER * self.tile.lazy
             ledger.assess(meter, size, sum(source.numbers for source in self.sources), least)
             return found
 
@@ -187,7 +187,8 @@ class HostLoop:
         devices = host_workers(calls)
         compiled = [_compile(*self.program, device) for device in devices]
         _, like, read = compiled[0]
-        self.results = self._allocate(like) if self.results is None else self.results
+        if not calls:
+            return self._allocate(like)
         buffers: list[dict[int, np.ndarray]] = [{} for _ in devices]
         common = {i: s.for_jax(slice(1), {}) for i, s in enumerate(self.sources) if s.shared}
         shared = dict.fromkeys(devices, common)

@@ -20,12 +20,14 @@ from hatrix._execution.options import choice
 
 Function = TypeVar("Function", bound=Callable)
 
-# Seconds, from `bench/engines.py`. Operators are not counted, so the first two stand for them too.
+# Seconds, fitted to `bench/engines.py`. Operators are not counted, so these stand for them too.
 CALL = 4e-6  # what NumPy loses to compiled code in each counted call,
-ELEMENT = 2e-9  # and in each number that such a call makes
-COMPILE = 0.05  # what compiling takes for any program,
-COMPILE_CALL = 2e-3  # and for each counted call,
-MOST_CALLS = 300  # of which those past this many are the repeats of a loop
+ELEMENT = 1.4e-9  # and in each number that such a call makes or that a model reads
+LAUNCH = 3e-5  # what a compiled call loses to NumPy
+COMPILE = 0.07  # what compiling takes for any program,
+COMPILE_CALL = 4.5e-3  # and for each counted call,
+MOST_CALLS = 250  # of which those past this many are the repeats of a loop
+SOLVER = 1.05  # the least for a solver, whose branches NumPy seldom enters
 
 
 def forced_engine() -> str | None:
@@ -60,7 +62,7 @@ def needs_autodiff(function: Function) -> Function:
 
 
 def compiles_in(seconds: float) -> Callable[[Function], Function]:
-    """Mark a tile function that takes much longer to compile than its calls would suggest."""
+    """Mark a tile function that takes another time to compile than its calls would suggest."""
 
     def mark(function: Function) -> Function:
         function.compiles_in = seconds  # type: ignore[attr-defined]
@@ -102,8 +104,8 @@ class Account:
 
     def assess(self, meter: Meter, models: int, inputs: int = 0, least: float = 0) -> None:
         """From a tile of so many `models`, each of which read so many `inputs` of its own."""
-        self.per_tile = CALL * meter.calls
-        self.per_model = ELEMENT * (meter.elements / models + inputs / 2)
+        self.per_tile = max(CALL * meter.calls - LAUNCH, 0)
+        self.per_model = ELEMENT * (meter.elements / models + inputs)
         self.price = max(least, COMPILE + COMPILE_CALL * min(meter.calls, MOST_CALLS))
 
     def charge(self, tiles: int, models: int) -> bool:

@@ -13,6 +13,7 @@ from hatrix._execution import (
     Array,
     Operand,
     batch_shape,
+    compiles_in,
     evaluate,
     on_cpu,
     ops,
@@ -153,6 +154,7 @@ def _per_response(solution: Solution) -> Solution:
     return solution._replace(**left_out)
 
 
+@compiles_in(0.55)
 def _on_basis(read: Callable) -> tuple[Solution, Array]:
     solution, trusted = solve_on_basis(lambda: read_block(*read()[:4]), read()[4])
     return _per_response(solution), trusted
