@@ -47,6 +47,7 @@ from hatrix._execution.sharding import partitions, vary_like
 from hatrix._execution.sources import Gathered, aligned_empty
 from hatrix._execution.threads import for_each, thread_pool
 from hatrix._execution.transforms import in_host_memory
+from hatrix._execution.twins import either, twinned
 
 __all__ = [
     "ABSENT",
@@ -70,6 +71,7 @@ __all__ = [
     "cores",
     "count",
     "data",
+    "either",
     "elementwise",
     "evaluate",
     "execute",
@@ -100,6 +102,7 @@ __all__ = [
     "thread_pool",
     "tile_bytes",
     "tile_options",
+    "twinned",
     "vary_like",
     "widen",
     "with_index_of",

@@ -21,7 +21,7 @@ from hatrix._execution import (
     same_rows,
 )
 from hatrix._inference import hypotheses, linear, summaries
-from hatrix._inference.batch import Estimates, apply, beside, linear_rows
+from hatrix._inference.batch import Estimates, apply, beside, linear_rows, operand_of
 from hatrix._inference.describe import describe
 from hatrix._inference.hypotheses import FTest
 from hatrix._inference.linear import Contrast
@@ -50,7 +50,7 @@ class Fit(Estimates):
         """`(..., p)`: β̂ = (XᵀX)⁻Xᵀy."""
         if self.ginv == "min_norm":
             return apply(self, linear.min_norm_coef)
-        return rounded(self._estimate.solution.coef, self._dtype)
+        return rounded(operand_of(self).value.solution.coef, self._dtype)
 
     @lazy
     def stderr(self) -> Array:

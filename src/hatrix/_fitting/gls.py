@@ -19,6 +19,7 @@ from hatrix._errors import (
 from hatrix._execution import ArrayLike, broadcast_batches, choice, data, prepare, same_rows
 from hatrix._fitting.fit import Fit, Ginv, is_min_norm
 from hatrix._fitting.mixed import MixedFit
+from hatrix._inference.batch import with_twins
 from hatrix._inference.generalized import with_known
 from hatrix._inference.nesting import with_glimpse
 from hatrix._inference.rows import prepare_on_rows
@@ -109,7 +110,7 @@ def gls(
             _names=tuple(own.names for own in labels),
             _one_variance=all(map(_has_one_variance, parts)),
         )
-        return with_glimpse(fit, problem)
+        return with_glimpse(with_twins(fit), problem)
 
     same_rows(0, X=X, covariance=covariance)
     remedy = " For independent errors, use hx.ols with weights=1/variances."
@@ -119,7 +120,7 @@ def gls(
     if not problem.omit and math.prod(problem.weights.batch) == 1:
         V = prepare(known_factor, V, problem.weights)
     estimate = prepare_on_rows(with_known, solve(problem, min_norm=min_norm), problem, V)
-    return with_glimpse(Fit(estimate.value, problem.dtype, ginv), problem)
+    return with_glimpse(with_twins(Fit(estimate.value, problem.dtype, ginv)), problem)
 
 
 def _has_one_variance(structure: Structure) -> bool:

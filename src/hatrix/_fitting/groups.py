@@ -4,6 +4,7 @@ import numpy as np
 
 from hatrix._execution import ArrayLike, Operand, namespace, same_rows
 from hatrix._fitting.fit import Fit, Ginv, is_min_norm
+from hatrix._inference.batch import with_twins
 from hatrix._inference.estimate import Estimate
 from hatrix._inference.robust import Clusters, Cov, estimate_with, read_clusters, read_covariance
 from hatrix._layouts import (
@@ -65,4 +66,4 @@ def ols_groups(
     estimate = Estimate(solved.value)
     if robust.kind != "classical" and len(grouping.sizes):
         estimate = by_size(within, solved, problem, grouping, *(f.codes for f in factors))
-    return Fit(estimate, problem.dtype, ginv, robust.kind)
+    return with_twins(Fit(estimate, problem.dtype, ginv, robust.kind))

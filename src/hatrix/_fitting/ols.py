@@ -17,6 +17,7 @@ from hatrix._execution import (
 )
 from hatrix._fitting.fit import Fit, Ginv, is_min_norm
 from hatrix._inference.absorbed import for_covariance
+from hatrix._inference.batch import with_twins
 from hatrix._inference.nesting import with_glimpse
 from hatrix._inference.robust import Clusters, Cov, estimate_with, read_clusters, read_covariance
 from hatrix._layouts import (
@@ -82,7 +83,7 @@ def ols(
     else:
         solved, absorbed = solve(problem, min_norm=min_norm), ABSENT
     estimate = estimate_with(robust, solved, problem, labels, absorbed)
-    fit = Fit(estimate, problem.dtype, ginv, robust.kind)
+    fit = with_twins(Fit(estimate, problem.dtype, ginv, robust.kind))
     return fit if factors or robust.kind != "classical" else with_glimpse(fit, problem)
 
 

@@ -22,7 +22,7 @@ from hatrix._execution import (
 )
 from hatrix._fitting.fit import Fit
 from hatrix._inference import shrunk
-from hatrix._inference.batch import apply, precision_of_fit
+from hatrix._inference.batch import apply, precision_of_fit, with_twins
 from hatrix._inference.describe import flag_counts
 from hatrix._inference.estimate import Estimate
 from hatrix._inference.rows import prepare_on_rows
@@ -132,7 +132,7 @@ def ridge(
     problem, strength = read_penalty(read_problem(X, y, weights, offset, nan_policy, axis), penalty)
     broadcast_batches(**{"the data": problem.batch, "penalty": strength.batch})
     if not is_traced(strength) and not strength.ndim and not np.asarray(strength.value).any():
-        return Fit(Estimate(solve(problem).value), problem.dtype)
+        return with_twins(Fit(Estimate(solve(problem).value), problem.dtype))
     problem, (n, p) = gaps_as_weights(problem), problem.shape
     if p <= n:
         solved = solve(augmented(problem, strength))
@@ -140,7 +140,7 @@ def ridge(
         found = found._replace(design=solved.value)
     else:
         found = _wide(problem, strength)
-    return RidgeFit(found, problem.dtype, cov_type="none")
+    return with_twins(RidgeFit(found, problem.dtype, cov_type="none"))
 
 
 def read_penalty(problem: Problem, penalty: ArrayLike) -> tuple[Problem, Operand]:

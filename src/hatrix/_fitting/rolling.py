@@ -4,6 +4,7 @@ import math
 
 from hatrix._execution import Array, ArrayLike, count, require_memory, same_rows
 from hatrix._fitting.fit import Fit, Ginv, is_min_norm
+from hatrix._inference.batch import with_twins
 from hatrix._inference.estimate import Estimate
 from hatrix._inference.linear import estimable
 from hatrix._inference.numerics import only
@@ -55,7 +56,7 @@ def ols_rolling(
         windowed, *codes = by_window(problem, size, *(f.codes for f in factors))
         factors = [f._replace(codes=cut) for f, cut in zip(factors, codes, strict=True)]
         estimate = estimate_with(robust, solved, windowed, factors)
-    return Fit(estimate, problem.dtype, ginv, robust.kind)
+    return with_twins(Fit(estimate, problem.dtype, ginv, robust.kind))
 
 
 def rolling_coefficients(problem: Problem, window: int | None, min_rows: int | None) -> list[Array]:

@@ -1,7 +1,8 @@
 """A batch of estimates, and how a statistic is applied to one."""
 
+import dataclasses
 from collections.abc import Callable
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, TypeVar
 
 import jax
 import numpy as np
@@ -13,10 +14,12 @@ from hatrix._execution import (
     as_arrays,
     broadcast_batches,
     data,
+    either,
     execute,
     index_batch,
     namespace,
     static,
+    twinned,
 )
 from hatrix._inference.estimate import Estimate
 from hatrix._layouts import per_row
@@ -31,6 +34,9 @@ class Estimates(Result):
     """The generalized inverse: `"drop"` or `"min_norm"`."""
     cov_type: str = static(default="classical")
     """The kind of covariance behind every test and interval."""
+
+    _twins: dict[str, Any] = dataclasses.field(default_factory=dict, kw_only=True)
+    """With x64 off, a second copy of the arrays whose gradients need more than float32."""
 
     _glimpse: ClassVar[Any] = None
     """Rows that `nesting` may set aside. They are no part of the pytree, nor of a pickle."""
@@ -52,6 +58,9 @@ class Estimates(Result):
         return self._estimate.solution.coef.shape[-1]
 
 
+AnyFit = TypeVar("AnyFit", bound=Estimates)
+
+
 def require_fit(fit: Any, name: str = "fit") -> Estimates:
     if not isinstance(fit, Estimates):
         raise TypeError(f"{name} must be a Fit, as hx.ols returns, but got {type(fit).__name__}.")
@@ -63,8 +72,27 @@ def precision_of_fit(fit: Estimates) -> np.dtype:
     return fit._dtype if namespace(fit) is np else jax.dtypes.canonicalize_dtype(fit._dtype)
 
 
+def with_twins(fit: AnyFit) -> AnyFit:
+    """The fit, ready to have the gradients from several of its statistics added."""
+    twins = {}
+
+    def keep(path: Any, leaf: Any) -> Any:
+        if (name := jax.tree_util.keystr(path)).endswith((".coef", ".inverse")):
+            leaf, twins[name] = twinned(leaf)
+        return leaf
+
+    if fit._dtype != np.float32 or namespace(fit) is np:
+        return fit
+    estimate = jax.tree.map_with_path(keep, fit._estimate)
+    return dataclasses.replace(fit, _estimate=estimate, _twins=twins)
+
+
 def operand_of(fit: Estimates) -> Operand:
-    return Operand(fit._estimate, len(fit.shape), fit._dtype)
+    def use(path: Any, leaf: Any) -> Any:
+        return either(leaf, fit._twins.get(jax.tree_util.keystr(path)))
+
+    estimate = jax.tree.map_with_path(use, fit._estimate) if fit._twins else fit._estimate
+    return Operand(estimate, len(fit.shape), fit._dtype)
 
 
 def apply(fit: Estimates, statistic: Callable, *operands: Operand, **options: Any) -> Any:

@@ -6,17 +6,15 @@ the same factors. But columns that are nested in all rows are nested in any of t
 
 import functools
 import math
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from hatrix._execution import ABSENT, Array, Operand, data, execute, in_host_memory, is_traced
-from hatrix._inference.batch import Estimates
+from hatrix._inference.batch import AnyFit, Estimates
 from hatrix._inference.estimate import Estimate
 from hatrix._kernel import Solution, rank_tolerance, read_block
 from hatrix._layouts import Problem, solve
-
-AnyFit = TypeVar("AnyFit", bound=Estimates)
 
 NUMBERS = 1 << 14
 """The most that are copied, which takes some tens of microseconds."""

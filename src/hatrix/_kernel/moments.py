@@ -66,7 +66,9 @@ def sum_moments(rows: Rows, x_origin: Array, y_origin: Array) -> Moments:
     the time, and read the rows again, from the cache, for a first column that varies.
     """
     p, designs = x_origin.shape
-    spared = isinstance(rows, DenseRows) and on_cpu() and ops.FUSES and 2 < p <= 6 and rows.span > 24
+    spared = (
+        isinstance(rows, DenseRows) and on_cpu() and ops.FUSES and 2 < p <= 6 and rows.span > 24
+    )
     if not spared or designs < max(len(y_origin), 2):
         return rows.sum(moments, x_origin, y_origin)
     counted, sums, products, moved = rows.sum(_without_first, x_origin, y_origin)

@@ -20,6 +20,7 @@ from jax.extend import core
 from hatrix._execution import make_room_for_a_program, tile_options
 from hatrix._execution.ledger import CALL, COMPILE, COMPILE_CALL, ELEMENT, MOST_CALLS, Account
 from hatrix._execution.primitive import step_of
+from hatrix._execution.twins import copies
 from hatrix._simulation.traces import follow, outline, rehearsal, with_flat_draws
 
 _WIDTH = 256  # replicates that a piece takes at a time: the same for most n, so that they share it
@@ -138,6 +139,8 @@ def _inlined(trace: Any, names: dict, constants: dict) -> Iterator[core.JaxprEqn
             own.update(zip(inner.invars, arguments, strict=True))
             yield from _inlined(inner, own, constants)
             results = [_renamed(atom, own) for atom in inner.outvars]
+        elif step.primitive is copies:  # they matter only to a gradient that is yet to be taken
+            results = arguments[:1] * len(step.outvars)
         else:
             results = [core.Var(var.aval) for var in step.outvars]
             yield step.replace(invars=arguments, outvars=results)
