@@ -11,7 +11,7 @@ import pytest
 from oracles import close, realistic
 
 import hatrix as hx
-from hatrix._execution import for_each, host, progress
+from hatrix._execution import for_each, host, on_numpy, progress
 
 X, Y = realistic(0, (512,), 12, 2)
 
@@ -86,3 +86,30 @@ def test_what_cannot_be_held_is_refused():
         hx.ols(X, np.broadcast_to(Y, (10**9, *Y.shape)))
     with pytest.raises(MemoryError, match="fewer series"):
         hx.ols_rolling(X, np.broadcast_to(Y, (10**9, *Y.shape)), 5)
+
+
+@pytest.mark.parametrize("skip", [0, 1, 5])
+def test_a_large_batch_is_read_in_place_wherever_it_starts(monkeypatch, skip):
+    """Its calls hold several tiles each, and both its ends are copied."""
+    monkeypatch.setenv("HATRIX_ENGINE", "jax")
+    monkeypatch.setattr(host, "cores", lambda: 2)
+    monkeypatch.setattr("hatrix._execution.drivers.tile_bytes", lambda _: 1 << 20)
+    models, (some, y) = 4001 + 37 * skip, realistic(skip, (4500,), 40, 3)
+    some[::7, :, 0] += np.linspace(0, 1, 40)  # not every first column is an intercept
+    some, y = (np.r_[np.zeros(skip), a[:models].ravel()][skip:] for a in (some, y))
+    some, y = some.reshape(models, 40, 3), y.reshape(models, 40)
+    close(hx.ols(some, y).coef, (np.linalg.pinv(some) @ y[..., None])[..., 0], 1e-7, 1e-7)
+
+
+@pytest.mark.parametrize(("n", "p"), [(61, 1), (333, 15), (1001, 33), (700, 70)])
+@pytest.mark.parametrize("kind", [None, bool, float])
+def test_cross_products_in_strips_and_runs(n, p, kind):
+    rng = np.random.default_rng(p)
+    table, origin = rng.normal(size=(13, n, p + 1)), rng.normal(size=(13, p + 1))
+    weights = rng.integers(0, 3, (13, n)).astype(kind) if kind else None
+    A = np.concatenate([table - origin[:, None], np.ones((13, n, 1))], -1)
+    expected = np.einsum("bmi,bmj->ijb", A if kind is None else A * weights[..., None], A)
+    if kind:
+        table[weights == 0] = np.nan
+    found = on_numpy.cross_products(table[..., :p], table[..., p], origin, weights)
+    close(found, expected, 1e-11, 1e-11)

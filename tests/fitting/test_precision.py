@@ -93,6 +93,24 @@ def test_gradients_with_years_and_their_squares():
         close(gradient[:8], np.array(slopes), 1e-3, 1e-4 * np.abs(slopes).max())
 
 
+@pytest.mark.parametrize("fitter", [hx.ols, lambda X, y: hx.ridge(X, y, 1e-3)])
+def test_gradients_from_uses_of_unlike_size_add_up(fitter):
+    def loss(y):
+        fit = fitter(X, y)
+        return (fit.predict(X[::3]) ** 2).sum() + 1e-3 * fit.predict(X[1::7]).sum() + fit.coef[2]
+
+    def both(y):
+        return jax.vmap(jax.grad(loss))(y[None]), jax.jvp(jax.grad(loss), (y,), (y,))[1]
+
+    X, y = years(10)
+    gradient, curvature = in_single(both, y)
+    X, y = doubled(X, y)
+    # The loss is quadratic, so these differences are exact.
+    slopes = [np.array([loss(at + h) - loss(at - h) for h in np.eye(8, 200)]) / 2 for at in (y, 0)]
+    close(gradient[0, :8], slopes[0], 1e-5, 1e-5 * np.abs(slopes[0]).max())
+    close(curvature[:8], slopes[0] - slopes[1], 1e-3, 1e-3 * np.abs(slopes[0]).max())
+
+
 def test_a_fit_keeps_its_digits_on_the_way_out_of_jit_and_back_in():
     X, y = years(10)
     with jax.enable_x64(False):

@@ -1,3 +1,4 @@
+import jax
 import numpy as np
 import pytest
 from oracles import BASE_X, BASE_Y, close
@@ -111,3 +112,18 @@ def test_anova_of_many_terms_drops_each_in_turn(aliased):
     gains = np.subtract(list(map(refit, terms.values())), refit([]))
     table = hx.anova(hx.ols(X, y), terms)
     np.testing.assert_allclose(np.c_[table.sum_sq, table.df], gains, 1e-8, 1e-10)
+
+
+def test_anova_has_the_gradient_of_nested_fits_in_every_column():
+    def fvalue(X):
+        return hx.anova(hx.ols(X, y), {"a": [1], "b": [2]}).fvalue[0]
+
+    def nested(X):
+        whole, less = (np.linalg.lstsq(A, y)[1][0] for A in (X, X[:, [0, 2]]))
+        return (less - whole) / (whole / 9)
+
+    rng = np.random.default_rng(0)
+    X, y = hx.add_intercept(rng.normal(size=(12, 2))), 3 + rng.normal(size=12)
+    steps = 1e-6 * np.eye(36).reshape(36, 12, 3)
+    slopes = [(nested(X + h) - nested(X - h)) / 2e-6 for h in steps]
+    close(jax.jit(jax.grad(fvalue))(X).ravel(), np.array(slopes), 1e-5, 1e-7)

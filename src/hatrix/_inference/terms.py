@@ -151,11 +151,12 @@ def effects_along(estimate: Estimate, bases: Array) -> Array:
     """`(b, terms, width)`: the response's coordinates in each term's basis.
 
     The stored effects leave out the mean, which may dwarf them. It is added back only for a term
-    whose base does not span the constant.
+    whose base does not span the constant. Its derivative always counts, as a change in X can tilt
+    the base away from the constant.
     """
     whole = row_products(triangular_factor(estimate.solution), estimate.value(None))
     about = ops.einsum("btkp,bp->btk", bases, estimate.effects)
     mean = ops.einsum("btkp,bp->btk", bases, whole - estimate.effects)
     noise = max(16 * TOLERANCE, rank_tolerance()) * length(whole)[:, None]
     counts = (length(mean) > noise) & estimate.solution.centered[:, None]
-    return about + xp.where(counts[..., None], mean, 0)
+    return about + (mean - xp.where(counts[..., None], 0, ops.stop_gradient(mean)))

@@ -66,10 +66,8 @@ def sum_moments(rows: Rows, x_origin: Array, y_origin: Array) -> Moments:
     the time, and read the rows again, from the cache, for a first column that varies.
     """
     p, designs = x_origin.shape
-    spared = (
-        isinstance(rows, DenseRows) and on_cpu() and ops.FUSES and 2 < p <= 6 and rows.span > 24
-    )
-    if not spared or designs < max(len(y_origin), 2):
+    fused = ops.FUSES and on_cpu() and isinstance(rows, DenseRows) and 2 < p <= 6
+    if not fused or rows.span < 24 or designs < max(len(y_origin), 2):
         return rows.sum(moments, x_origin, y_origin)
     counted, sums, products, moved = rows.sum(_without_first, x_origin, y_origin)
     line = ops.cond(
