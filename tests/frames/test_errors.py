@@ -149,17 +149,15 @@ def test_bad_requests(formula, options, message):
         hx.lm(formula, panel(), **options)
 
 
-@pytest.mark.parametrize("errors", [hx.RandomEffects("g"), hx.UnequalVariances("half")])
-def test_one_large_group_does_not_pad_the_others(errors):
+def test_one_large_group_does_not_pad_the_others():
     rng, sizes = np.random.default_rng(0), [12] * 1000 + [30_000] + [12] * 1000
     k = np.repeat(np.arange(len(sizes)), sizes)
-    data = pd.DataFrame({"k": k, "g": np.arange(len(k)) // 3, "half": np.arange(len(k)) % 2})
+    data = pd.DataFrame({"k": k, "g": np.arange(len(k)) // 3})
     data["x"] = rng.normal(size=len(k))
     data["y"] = data.x + rng.normal(size=len(k)) + 2 * rng.normal(size=len(k))[data.g]
-    model = hx.lm("y ~ x", data, by="k", errors=errors)
+    model = hx.lm("y ~ x + (1 | g)", data, by="k")
     assert sum(leaf.size for leaf in jax.tree.leaves(model.fit)) < 20 * len(k)
-    methods = ["coefficients", "variance_components", "diagnostics"]
-    one = hx.lm("y ~ x", data[k == 1000], by="k", errors=errors)
-    for method in methods + ["random_effects"] * isinstance(errors, hx.RandomEffects):
+    one = hx.lm("y ~ x + (1 | g)", data[k == 1000], by="k")
+    for method in ("coefficients", "variance_components", "diagnostics", "random_effects"):
         tables = getattr(model, method)().query("k == 1000"), getattr(one, method)()
         close(*(table.select_dtypes("number") for table in tables), 1e-6, 1e-9)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hatrix._execution import Array, Operand, ops, xp
+from hatrix._execution import Array, Operand, ops, tile_bytes, xp
 from hatrix._inference.numerics import positive
 from hatrix._inference.rows import leverages
 from hatrix._kernel import Block, length, total, trailing, whitener
@@ -109,26 +109,34 @@ def by_count(
 def resampled(scores: Array, shares: Array, basis: Array, table: Array) -> Array:
     """`(b, reps, t)`: the Wald statistics of a `basis (b, t, k, p)`, huge without a meat."""
     (_, t, k, p), G = basis.shape, scores.shape[1]
-    own, shares = ops.einsum("bgp,btkp->btkg", scores, basis), shares.reshape(-1, G, t, k, p)
-    squares = own[:, :, None] * own[..., None, :]
-    # The rest of the meat is dᵀ·(cross·v) and its transpose, as d is itself linear in v.
-    outer = ops.einsum("bgtkp,bgtlq->btklpq", shares, shares) / 2
-    cross = ops.einsum("btklpq,bgq->btklpg", outer, scores)
-    cross = cross - own[..., None, None, :] * xp.moveaxis(shares, 1, -1)[:, :, None]
+    tests = basis.swapaxes(0, 1), xp.moveaxis(shares.reshape(-1, G, t, k, p), 2, 0)
+    columns = ops.once(scores.mT)
 
     def step(_: None, rows: Array, real: Array) -> tuple[None, Array]:
         v = rows.astype(float)
-        d = ops.einsum("bgp,brg->bpr", scores, v)
-        half = total(ops.einsum("btklpg,brg->btklpr", cross, v) * d[:, None, None, None], -2)
-        are_signs = table.dtype == np.int8
-        meat = (
-            squares.sum(-1)[..., None]
-            if are_signs
-            else ops.einsum("btklg,brg->btklr", squares, v * v)
-        )
-        meat = meat + half + half.swapaxes(2, 3)
-        meat = xp.moveaxis(meat + padding(basis)[..., None], -1, 2)
-        found, known = wald(ops.einsum("btkp,bpr->btkr", basis, d).mT, meat)
-        return None, xp.where(known, found, HUGE**2).mT
+        d = ops.einsum("bpg,brg->bpr", columns, v)
 
-    return shuffles.in_runs(step, None, table, len(table) * G + len(cross) * t * k * k * p)[1]
+        def test(_: None, own: tuple[Array, Array]) -> tuple[None, Array]:
+            basis, shares = own
+            along = ops.einsum("bkp,bpg->bkg", basis, columns)
+            squares = along[:, :, None] * along[:, None]
+            if table.dtype == np.int8:  # signs, whose squares are 1
+                meat = squares.sum(-1, keepdims=True)
+            else:
+                meat = ops.einsum("bklg,brg->bklr", squares, v * v)
+            # The rest of the meat is dᵀ·(cross·v) and its transpose, as d is itself linear in v.
+            outer = ops.einsum("bgkp,bglq->bklpq", shares, shares) / 2
+            cross = ops.einsum("bklpq,bqg->bklpg", outer, columns)
+            cross = cross - along[:, :, None, None] * xp.moveaxis(shares, 1, -1)[:, None]
+            half = total(ops.einsum("bklpg,brg->bklpr", cross, v) * d[:, None, None], -2)
+            meat = meat + half + half.swapaxes(1, 2) + padding(basis)[..., None]
+            found, known = wald(ops.einsum("bkp,bpr->bkr", basis, d).mT, xp.moveaxis(meat, -1, 1))
+            return None, xp.where(known, found, HUGE**2)
+
+        return None, xp.moveaxis(ops.scan(test, None, tests)[1], 0, -1)
+
+    # Each run makes `cross` anew, so it may be as long as keeps its own arrays about that large.
+    each = len(scores) * k * k * p
+    least = max(min(2 * G, 2 * each // len(table), 256), 1)
+    numbers = min(len(table) * G + each, tile_bytes() // (32 * least))
+    return shuffles.in_runs(step, None, table, numbers)[1]
