@@ -1,5 +1,6 @@
 """A simulation study that writes a new checkpoint, beside the same study without one."""
 
+import os
 import tempfile
 import time
 from pathlib import Path
@@ -23,6 +24,7 @@ def timed(reps, **options):
 
 def main():
     heading("Checkpoints")
+    os.environ["HATRIX_ENGINE"] = "jax"  # or the engine could change between two turns
     for reps in (50_000, 400_000):
         for reduce in (None, "performance"):
             with tempfile.TemporaryDirectory() as folder:

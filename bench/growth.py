@@ -4,7 +4,6 @@ import multiprocessing
 import re
 import tempfile
 import threading
-import time
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -12,7 +11,7 @@ from pathlib import Path
 import jax
 import layouts
 import numpy as np
-from harness import realistic
+from harness import realistic, seconds
 
 import hatrix as hx
 
@@ -65,7 +64,7 @@ WORK = {
 
 
 def measure(name, times):
-    """Seconds when warm, and the peak megabytes beyond inputs and results, compilation included."""
+    """Seconds when warm, and the first call's peak megabytes beyond inputs and results."""
     call, samples, done = WORK[name](times), [anonymous_bytes()], threading.Event()
 
     def watch():
@@ -75,9 +74,7 @@ def measure(name, times):
     threading.Thread(target=watch).start()
     results = sum(leaf.nbytes for leaf in jax.tree.leaves(call()))
     done.set()
-    start = time.perf_counter()
-    call()
-    return time.perf_counter() - start, (max(samples) - samples[0] - results) / 1e6
+    return seconds(call), (max(samples) - samples[0] - results) / 1e6
 
 
 def main():

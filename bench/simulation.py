@@ -5,7 +5,7 @@ from importlib.util import find_spec
 import jax
 import jax.numpy as jnp
 import numpy as np
-from harness import check, heading, report, seconds
+from harness import BLAS, POOL, check, heading, report, seconds
 from scipy import stats
 
 import hatrix as hx
@@ -35,19 +35,21 @@ def rejection_rates(t):
     return np.array([np.count_nonzero(np.abs(column) > CRITICAL) for column in t.T[1:]]) / len(t)
 
 
-def by_hand(dtype, tile=500):
-    """Normal equations in float64, in tiles that stay in cache."""
-    rng, t = np.random.default_rng(0), np.empty((REPS, 5))
-    A = np.ones((tile, 6, N))
-    for start in range(0, REPS, tile):
+def by_hand(dtype, tile=250):
+    """Normal equations in float64, in tiles that stay in cache, with a thread for each core."""
+
+    def fit(start):
+        A, rng = np.ones((tile, 6, N)), np.random.Generator(np.random.SFC64(start))
         A[:, 1:] = rng.standard_normal((tile, 5, N), dtype)
         A[:, 5] += COEF @ A[:, :5]
         gram = A @ A.mT
         inverse = np.linalg.inv(gram[:, :5, :5])
         coef = np.einsum("bij,bj->bi", inverse, gram[:, :5, 5])
         sigma2 = (gram[:, 5, 5] - np.einsum("bi,bi->b", coef, gram[:, :5, 5])) / (N - 5)
-        t[start : start + tile] = coef / np.sqrt(np.einsum("bii,b->bi", inverse, sigma2))
-    return rejection_rates(t)
+        return coef / np.sqrt(np.einsum("bii,b->bi", inverse, sigma2))
+
+    with BLAS.limit(limits=1):
+        return rejection_rates(np.concatenate(list(POOL.map(fit, range(0, REPS, tile)))))
 
 
 def mcpower():

@@ -40,7 +40,7 @@ from hatrix._execution.operands import (
     common_precision,
     data,
 )
-from hatrix._execution.options import choice, count
+from hatrix._execution.options import choice, count, round_down, round_up
 from hatrix._execution.progress import progress_bar
 from hatrix._execution.results import Result, Tree, common, index_batch, lazy, static
 from hatrix._execution.sharding import partitions, vary_like
@@ -94,6 +94,8 @@ __all__ = [
     "progress_bar",
     "redo",
     "require_memory",
+    "round_down",
+    "round_up",
     "rounded",
     "run",
     "same_rows",

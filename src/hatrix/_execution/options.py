@@ -21,3 +21,12 @@ def count(name: str, value: Any, minimum: int = 1) -> int:
     if operator.index(value) < minimum:
         raise ValueError(f"{name} must be at least {minimum}, but got {value}.")
     return operator.index(value)
+
+
+def round_down(number: int) -> int:
+    """To a power of two, and at least 1. Few distinct sizes mean few compiled programs."""
+    return 1 << max(number, 1).bit_length() - 1
+
+
+def round_up(number: int) -> int:
+    return round_down(2 * number - 1)

@@ -270,9 +270,8 @@ def _blocks(
         height, width = max(k, 1), max(m, 1)
     with progress_bar(k * m, "pairs") as advance:
         for first in range(0, k, height):
-            rows = Problem._make(
-                [*(_part(a, slice(first, first + height)) for a in problem.rows), False]
-            )
+            X, y, weights, offset = (_part(a, slice(first, first + height)) for a in problem.rows)
+            rows = Problem(X, y, weights, offset)
             base = _base(rows, interaction, G.dtype)
             for start in range(0, m, width):
                 part = slice(start, start + width)

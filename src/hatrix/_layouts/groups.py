@@ -99,7 +99,7 @@ def _solve(*operands: Operand, omit: bool, **_: bool) -> Solution:
         keys = codes.astype(np.int64) << 32 | namespace(codes).arange(codes.shape[-1])
         order = namespace(codes).sort(keys, stable=True).astype(np.int32)
     elif order is None:
-        order = jnp.argsort(codes).astype(np.int32)
+        order = namespace(codes).argsort(codes, stable=True).astype(np.int32)
     typical = order.shape[-1] / max(sizes.shape[-1], 1)
     table = LongTable(rows, batch, start, sizes, typical, omit, order)
     return table.redo_carefully(*table.solve_quickly())

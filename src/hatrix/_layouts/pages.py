@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from hatrix._execution import Array, Gathered, Operand
+from hatrix._execution import Array, Gathered, Operand, round_down, round_up
 
 PAGE = 1 << 18  # the most numbers in a page, unless one range is longer
 
 
 def page_rows(p: int) -> int:
-    return _round_down(PAGE // (p + 2))
+    return round_down(PAGE // (p + 2))
 
 
 class Pages:
@@ -33,9 +33,9 @@ class Pages:
         self.before = np.concatenate([[0], np.cumsum(self.count, dtype=np.int64)])
         total, rows = len(self.count), int(self.before[-1])
         all_rows = 4 ** math.ceil(math.log(max(rows, 1024), 4))
-        self.length = max(min(length, all_rows), _round_up(int(self.count.max())))
+        self.length = max(min(length, all_rows), round_up(int(self.count.max())))
         fitting = self.length if rows <= self.length else self.length * total // rows
-        self.slots = min(_round_down(min(fitting, self.length // 8)), _round_up(total))
+        self.slots = min(round_down(min(fitting, self.length // 8)), round_up(total))
         self.edges = [0]
         while (first := self.edges[-1]) < total:
             last = self.before.searchsorted(self.before[first] + self.length, "right") - 1
@@ -79,11 +79,3 @@ class Pages:
             return at, self.order[at][start[0] : start[-1] + count[-1]]
         rows = shift.repeat(count) + np.arange(count.sum())
         return at, rows if self.order is None else self.order[(*at, rows)]
-
-
-def _round_down(number: int) -> int:
-    return 1 << max(number, 1).bit_length() - 1
-
-
-def _round_up(number: int) -> int:
-    return 1 << max(number - 1, 0).bit_length()

@@ -15,6 +15,7 @@ from hatrix._execution import (
     is_traced,
     namespace,
     redo,
+    round_up,
     run,
     thread_pool,
     xp,
@@ -70,7 +71,7 @@ def list_gaps(values: np.ndarray, mask: np.ndarray | None) -> np.ndarray | None:
     # One step serves nearly every candidate. Few distinct shapes mean few compiled programs.
     usual = np.quantile(counts, 0.999)
     size = min(4 * -(-int(counts.max() if counts.max() < 1.5 * usual else usual + 1) // 4), 128)
-    steps = 1 << int((counts.max() - 1) // size).bit_length()
+    steps = round_up(-(-int(counts.max()) // size))
     places = np.full((m, steps * size), n, np.int32)
     shifts = np.repeat(np.arange(m) * steps * size - edges[:-1], counts)
     places.ravel()[np.arange(found.size) + shifts] = found - np.repeat(n * np.arange(m), counts)

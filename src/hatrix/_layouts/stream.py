@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from hatrix._execution import Array, Operand, aligned_empty, redo, run, tile_bytes
+from hatrix._execution import Array, Operand, aligned_empty, redo, round_down, run, tile_bytes
 from hatrix._kernel import Digest, digest_quickly, digest_stably, merge, read_block
 
 SPAN = 512  # rows in one Householder factorisation, which then stays in cache
@@ -63,7 +63,7 @@ class RowBuffer:
         self.tree, self.omit, self.filled, self.weighted = tree, omit, 0, False
         rows = 2 * tile_bytes() // (max(math.prod(tree.batch), 1) * (p + 2) * 8)
         self.span = max(min(SPAN, rows), 4 * (p + 2))
-        self.size = self.span << max(rows // self.span, 1).bit_length() - 1
+        self.size = self.span * round_down(rows // self.span)
         shape = (*tree.batch, self.size)
         self.columns = [aligned_empty(shape + core, float) for core in [(p,), (), ()]]
 

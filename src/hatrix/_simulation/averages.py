@@ -1,10 +1,11 @@
-"""Means and variances over replicates, gathered tile by tile in float64."""
+"""Means and variances over replicates, gathered tile by tile in float64, and their table."""
 
-import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+
+from hatrix._simulation.conditions import Grid, combinations, label, unused_name
 
 
 class Measure(NamedTuple):
@@ -19,8 +20,7 @@ class Measure(NamedTuple):
     """The number left out because they were NaN or infinite."""
 
 
-@dataclasses.dataclass(frozen=True)
-class Tally:
+class Tally(NamedTuple):
     """The finite values so far: their number, mean and sum of squared deviations."""
 
     reps: np.ndarray
@@ -41,7 +41,7 @@ class Tally:
         np.copyto(values, 0, where=bad)
         return cls(reps, mean, np.einsum("...i,...i", values, values), failed)
 
-    def __add__(self, other: "Tally") -> "Tally":
+    def __add__(self, other: "Tally") -> "Tally":  # type: ignore[override]
         reps, gap = self.reps + other.reps, other.mean - self.mean
         share = other.reps / np.maximum(reps, 1)
         squares = self.squares + other.squares + gap * gap * self.reps * share
@@ -53,11 +53,7 @@ class Tally:
 
     @classmethod
     def stack(cls, tallies: Sequence["Tally"], axis: int = 0) -> "Tally":
-        return cls(*(np.stack(f, axis) for f in zip(*(t.fields for t in tallies), strict=True)))
-
-    @property
-    def fields(self) -> tuple[np.ndarray, ...]:
-        return self.reps, self.mean, self.squares, self.failed
+        return cls(*(np.stack(f, axis) for f in zip(*tallies, strict=True)))
 
     @property
     def sd(self) -> np.ndarray:
@@ -71,11 +67,25 @@ class Tally:
         return Measure(*(np.asarray(a)[()] for a in (value, mcse, self.reps, self.failed)))
 
 
-@dataclasses.dataclass(frozen=True)
-class Source:
+class Source(NamedTuple):
     """What a result was computed from, which lets it be merged with others."""
 
     tallies: dict[Any, Tally]
-    grid: dict[str, list[Any]]
+    grid: Grid
     runs: tuple[tuple[int, range], ...] = ()
     """The seed and the replicates of each part, where these are known."""
+
+
+def tidy(grid: Grid, measures: Mapping[str, Measure], heading: str) -> dict[str, list[Any]]:
+    """A row for each cell and measure, but none for a measure that a method does not give."""
+    cells = combinations(grid)
+    flat = {name: [np.ravel(field).tolist() for field in m] for name, m in measures.items()}
+    rows = [
+        (*map(label, cell.values()), name, value[i], mcse[i], reps[i], failed[i])
+        for i, cell in enumerate(cells)
+        for name, (value, mcse, reps, failed) in flat.items()
+        if reps[i] + failed[i]
+    ]
+    own = [heading, *Measure._fields]
+    names = [unused_name(name, grid) if name in own else name for name in cells[0]] + own
+    return {name: [row[i] for row in rows] for i, name in enumerate(names)}

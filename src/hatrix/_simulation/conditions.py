@@ -80,6 +80,11 @@ def combinations(grid: Grid) -> list[dict[str, Any]]:
     return [{k: v for part in cell for k, v in part.items()} for cell in itertools.product(*axes)]
 
 
+def label(value: Any) -> Any:
+    """A condition's value as it is shown: a function by its name."""
+    return getattr(value, "__name__", value)
+
+
 def unused_name(name: str, grid: Grid) -> str:
     """A name for a new axis or column, with underscores added if a condition has it."""
     taken = {*grid, *combinations({axis: values[:1] for axis, values in grid.items()})[0]}

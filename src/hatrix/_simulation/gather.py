@@ -72,7 +72,7 @@ class Tallied:
 
     def arrays(self) -> list[np.ndarray]:
         """`(cells, ...)` for each field of each tally."""
-        return [field for tally in self._state[1] for field in tally.fields]
+        return [field for tally in self._state[1] for field in tally]
 
     def restore(self, finished: int, arrays: list[np.ndarray]) -> None:
         self._state = finished, [Tally(*arrays[i : i + 4]) for i in range(0, len(arrays), 4)]
@@ -80,6 +80,6 @@ class Tallied:
     def tallies(self, grid: tuple[int, ...]) -> dict[Any, Tally]:
         """`(*grid, ...)` for each name."""
         return {
-            name: Tally(*(field.reshape(grid + field.shape[1:]) for field in tally.fields))
+            name: Tally(*(field.reshape(grid + field.shape[1:]) for field in tally))
             for name, tally in zip(self._names, self._state[1], strict=True)
         }

@@ -7,8 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from hatrix._simulation.averages import Measure, Source, Tally
-from hatrix._simulation.table import tidy
+from hatrix._simulation.averages import Measure, Source, Tally, tidy
 
 
 class Means:

@@ -1,6 +1,5 @@
 """One result from those of separate ranges of replicates."""
 
-import dataclasses
 import functools
 import itertools
 import operator
@@ -11,10 +10,9 @@ import jax
 import numpy as np
 
 from hatrix._simulation.averages import Measure, Source
-from hatrix._simulation.conditions import combinations
+from hatrix._simulation.conditions import combinations, label
 from hatrix._simulation.means import Mean, MeanDict, Means, means
 from hatrix._simulation.performance import Performance, from_tallies
-from hatrix._simulation.table import label
 from hatrix._simulation.traces import digest
 
 Result = TypeVar("Result")
@@ -85,7 +83,7 @@ def _merged(sources: list[Any]) -> Source:
         name: functools.reduce(operator.add, (source.tallies[name] for source in sources))
         for name in first.tallies
     }
-    return dataclasses.replace(first, tallies=tallies, runs=tuple(runs))
+    return Source(tallies, first.grid, tuple(runs))
 
 
 def _conditions(source: Source) -> str:

@@ -6,22 +6,17 @@ study can gather them as it goes.
 
 import functools
 from collections.abc import Hashable, Mapping
-from typing import Any
+from typing import Any, Literal, get_args
 
 import numpy as np
 
 from hatrix._execution import as_arrays, concrete
 from hatrix._simulation.averages import Tally
 
-MEASURES = (
-    "bias",
-    "empirical_stderr",
-    "relative_precision",
-    "model_stderr",
-    "mse",
-    "coverage",
-    "rejection",
-)
+MeasureName = Literal[
+    "bias", "empirical_stderr", "relative_precision", "model_stderr", "mse", "coverage", "rejection"
+]
+MEASURES = get_args(MeasureName)
 OUTCOMES = ("estimate", "truth", "stderr", "interval", "pvalue", "alpha")
 _RESULTS = ("estimate", "stderr", "interval[0]", "interval[1]", "pvalue")
 QUANTITY = "mean of "  # sets the tallies of a user's quantities apart from ours

@@ -3,20 +3,16 @@
 import dataclasses
 import itertools
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
 from hatrix._execution import ArrayLike
-from hatrix._simulation.averages import Measure, Source, Tally
+from hatrix._inference.describe import text_table
+from hatrix._simulation.averages import Measure, Source, Tally, tidy
 from hatrix._simulation.conditions import Conditions, Grid, read_conditions, unused_name
-from hatrix._simulation.outcomes import MEASURES, OUTCOMES, QUANTITY, tally_outcomes
+from hatrix._simulation.outcomes import MEASURES, OUTCOMES, QUANTITY, MeasureName, tally_outcomes
 from hatrix._simulation.plot import plot_measure
-from hatrix._simulation.table import as_text, tidy
-
-MeasureName = Literal[
-    "bias", "empirical_stderr", "relative_precision", "model_stderr", "mse", "coverage", "rejection"
-]
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -68,7 +64,9 @@ class Performance:
         return {name: found for name, found in own.items() if found is not None} | self.quantities
 
     def __repr__(self) -> str:
-        return as_text(self.table())
+        table = self.table()
+        columns = (c if name in ("value", "mcse") else map(str, c) for name, c in table.items())
+        return text_table(list(map(str, table)), list(zip(*columns, strict=True)))
 
 
 def performance(
@@ -120,7 +118,7 @@ def from_tallies(source: Source) -> Performance:
         found["empirical_stderr"] = error.measure(error.sd, spread)
         if mse := tallies.get("mse"):
             # Without a truth, a method's mean error is its mean estimate and no bias.
-            known = Tally(*(np.where(mse.reps + mse.failed > 0, f, 0) for f in error.fields))
+            known = Tally(*(np.where(mse.reps + mse.failed > 0, f, 0) for f in error))
             found["bias"], found["mse"] = known.average(), mse.average()
     if gap := tallies.get("gap"):
         found["relative_precision"] = _precision(tallies["paired"], tallies["reference"], gap)

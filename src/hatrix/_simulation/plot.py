@@ -7,8 +7,7 @@ import numpy as np
 
 from hatrix._execution import import_extra
 from hatrix._simulation.averages import Measure
-from hatrix._simulation.conditions import Grid, combinations, identity
-from hatrix._simulation.table import label
+from hatrix._simulation.conditions import Grid, combinations, identity, label
 
 _TITLES = {
     "empirical_stderr": "empirical standard error",

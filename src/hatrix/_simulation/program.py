@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from hatrix._execution import on_cpu, tile_bytes
+from hatrix._execution import on_cpu, round_down, round_up, tile_bytes
 from hatrix._execution.ledger import account
 from hatrix._execution.primitive import rehearsing, without_constants
 from hatrix._simulation.pieces import Pieces, compile_tile
@@ -64,7 +64,7 @@ class Program:
         self.is_random = any(random)
         # A GPU launches some 70 kernels for a tile, and its draws are all that it must hold.
         room, each = tile_bytes(resident=1 << 30), 2 * self.largest + self.result_bytes + 1
-        self.most = _round_down(min(room // each, 1 << 16 if on_cpu() else 1 << 20))
+        self.most = round_down(min(room // each, 1 << 16 if on_cpu() else 1 << 20))
 
     def unflatten(self, leaves: Sequence[Any]) -> Any:
         """Results as the replicate returns them. A dict keeps its order, which JAX would sort."""
@@ -91,7 +91,7 @@ class Program:
     def tile_size(self, reps: int, whole: bool) -> int:
         """A power of two that keeps a tile in cache, and leaves several tiles to share out."""
         least = 1 if whole or self._is_dear(_NUMPY_TILE) else _NUMPY_TILE
-        wanted = max(self.width(reps), _round_up(reps // 8), least)
+        wanted = max(self.width(reps), round_up(reps // 8), least)
         return min(self.most, wanted)
 
     def width(self, reps: int) -> int:
@@ -101,10 +101,10 @@ class Program:
         are so dear that padding would cost more than compiling again.
         """
         # On a CPU: a few milliseconds of work, which hides the cost of a call, or else 256.
-        wanted = _round_down(max(int(2 * tile_bytes() / self._work), tile_bytes() >> 15))
+        wanted = round_down(max(int(2 * tile_bytes() / self._work), tile_bytes() >> 15))
         wanted = min(self.most, wanted) if on_cpu() else self.most
         if self._is_dear(wanted):
-            return min(self.most, _round_up(min(reps, max(64, reps // 8))))
+            return min(self.most, round_up(min(reps, max(64, reps // 8))))
         return wanted
 
     def _is_dear(self, reps: int) -> bool:
@@ -155,11 +155,3 @@ def _compile(code: _Code, size: int, device: Any) -> Callable:
     inputs = [a.aval for a in code.trace.invars]
     seed, first, *numbers = inputs[code.constants :]
     return compile_tile(tile, (inputs[: code.constants], seed, first, tuple(numbers)), size, device)
-
-
-def _round_down(number: int) -> int:
-    return 1 << max(number, 1).bit_length() - 1
-
-
-def _round_up(number: int) -> int:
-    return 1 << (number - 1).bit_length()
