@@ -185,7 +185,7 @@ def test_derivatives(interaction):
 def test_derivatives_of_hard_pairs():
     rng = np.random.default_rng(5)
     X, Y = hx.add_intercept(rng.normal(size=20)), rng.normal(size=(3, 20))
-    G = np.stack([1e7 + np.arange(20.0), X[:, 1] + 1e-7 * Y[2], 1e100 * Y[2], np.ones(20)])
+    G = np.stack([1e7 + np.arange(20.0), X[:, 1] + 1e-7 * Y[2, ::-1], 1e100 * Y[2], np.ones(20)])
     Y[1], Y[2] = Y[1] + 1e5 * Y[2], np.nan
     point, direction = (G, Y, X), tuple(1e-7 * rng.normal(size=a.shape) for a in (G, Y, X))
 

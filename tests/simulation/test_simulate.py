@@ -13,6 +13,7 @@ from oracles import close
 
 import hatrix as hx
 from hatrix._execution import thread_pool
+from hatrix._execution.primitive import without_constants
 from hatrix._simulation import gather, program, tasks, traces
 
 
@@ -184,7 +185,7 @@ def test_only_normal_draws_are_rewritten_and_none_changes():
         return [kind(key, (3, 2), dtype) for kind in kinds for dtype in (float, jnp.float32)]
 
     key = jax.random.key(0)
-    before = traces.without_constants(jax.make_jaxpr(draws)(key))
+    before = without_constants(jax.make_jaxpr(draws)(key))
     after = traces.with_flat_draws(before)
     assert sum(a is not b for a, b in zip(before.eqns, after.eqns, strict=True)) == 2
     close(jax.core.eval_jaxpr(after, [], key), draws(key), rtol=0)

@@ -27,6 +27,7 @@ from hatrix._simulation.traces import (
     work,
 )
 
+_LARGEST_TILE = 1 << 16
 _NUMPY_TILE = 1 << 10  # on fewer replicates, NumPy's calls cost more than its arithmetic
 
 
@@ -64,7 +65,7 @@ class Program:
         self.is_random = any(random)
         # A GPU launches some 70 kernels for a tile, and its draws are all that it must hold.
         room, each = tile_bytes(resident=1 << 30), 2 * self.largest + self.result_bytes + 1
-        self.most = round_down(min(room // each, 1 << 16 if on_cpu() else 1 << 20))
+        self.most = round_down(min(room // each, _LARGEST_TILE * (1 if on_cpu() else 16)))
 
     def unflatten(self, leaves: Sequence[Any]) -> Any:
         """Results as the replicate returns them. A dict keeps its order, which JAX would sort."""
