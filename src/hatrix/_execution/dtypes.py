@@ -35,11 +35,11 @@ def widen(values: Array) -> Array:
 
 def store(values: Array, dtype: np.dtype, bits: int = 23) -> Array:
     """Float64 as `dtype`, and integers in at most 32 bits. A pair's first part keeps `bits`."""
-    xp = namespace(values)
     if values.dtype == np.int64:
         return values.astype(np.int32)
     if values.dtype == dtype or not is_inexact(values):
         return values
+    xp = namespace(values)
     with np.errstate(all="ignore"):
         if dtype != PAIR:
             return values.astype(dtype)

@@ -158,7 +158,7 @@ class HostLoop:
 
     def _numpy_tile(self, leaves: list[Any], arrays: Any = np) -> Any:
         with numpy_engine(arrays):
-            values = self.tree.unflatten(leaves)
+            values = jax.tree.unflatten(self.tree, leaves)
             return jax.tree.map(lambda a: store(a, self.stored), self.tile(lambda: values))
 
     def _no_models(self) -> Any:

@@ -45,7 +45,7 @@ def scan(step: Callable, state: Any, items: Any, reverse: bool = False, unroll: 
     leaves, tree = jax.tree.flatten(items)
     order, outputs = slice(None, None, -1 if reverse else 1), []
     for item in zip(*(leaf[order] for leaf in leaves), strict=True):
-        state, output = step(state, tree.unflatten(item))
+        state, output = step(state, jax.tree.unflatten(tree, item))
         outputs.append(output)
     if not outputs or outputs[0] is None:
         return state, None

@@ -70,7 +70,8 @@ def _transpose(cotangents: Sequence[Any], *_: Any) -> list[Any]:
 
 
 def _mapped(arrays: Sequence[Any], axes: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-    return copies.bind(*arrays) if len(set(axes)) == 1 else arrays[:1], _other_count(*axes)
+    results = copies.bind(*arrays) if len(set(axes)) == 1 else [arrays[0]]
+    return results, _other_count(*axes)
 
 
 copies = Primitive("hatrix_twins")

@@ -144,7 +144,8 @@ def make_basis(block: Block, solution: Solution) -> Basis:
 
 def solve_on_basis(read: Callable[[], Block], basis: Basis) -> tuple[Solution, Array]:
     """Like `solve_quickly`, for a block with one design and one set of weights."""
-    block, design = read(), jax.tree.map(lambda leaf: xp.moveaxis(leaf, 0, -1), basis.design)
+    block = read()
+    design = jax.tree.map(lambda leaf: leaf.reshape(*leaf.shape[1:], 1), basis.design)
 
     def project(values: Array, origin: Array | float) -> Projected:
         values = block.kept(values)

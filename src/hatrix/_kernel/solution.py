@@ -169,8 +169,12 @@ def fail(solution: Solution, failures: Array) -> Solution:
         "centered": False,
     }
     blanks = blanks | {"coef": np.nan, "scale": 1, "nobs": solution.nobs, "status": failures}
-    blanked = map(unless_failed, solution[:-1], blanks.values())
-    return ops.shortcut(good.all, lambda: solution, lambda: Solution(*blanked, solution.absorbed))
+
+    def blanked() -> Solution:
+        fields = map(unless_failed, solution[:-1], blanks.values())
+        return Solution._make([*fields, solution.absorbed])
+
+    return ops.shortcut(good.all, lambda: solution, blanked)
 
 
 def scale_null_vectors(vectors: Array, terms: Array, units: Array | float = 1) -> Array:
