@@ -152,3 +152,17 @@ def test_rounding_does_not_pile_up_in_a_tall_model(dtype):
     assert min(digits(fit.coef[1:], slopes), digits(fit.rss, rss)) >= (
         12 if dtype is np.float64 else 4.5
     )
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_column_that_nearly_collinear_ones_explain_changes_nothing(layout):
+    """Start, end and duration: the first pass cannot tell the times apart, and uses the third."""
+    rng = np.random.default_rng(9)
+    start, duration = 1.7e9 + rng.integers(0, 10**8, 30), rng.integers(0, 5, 30)
+    X = np.column_stack([np.ones(30), start, start + duration, duration, rng.normal(size=30)])
+    y = 2 * duration + X[:, 4] + rng.normal(size=30)
+    fit, live = LAYOUTS[layout](X, y), [0, 1, 2, 4]
+    without = hx.ols(X[:, live], y)
+    assert np.flatnonzero(fit.aliased).tolist() == [3]
+    np.testing.assert_allclose(fit.coef[live], without.coef, rtol=1e-7)
+    np.testing.assert_allclose(fit.stderr[live], without.stderr, rtol=1e-7)

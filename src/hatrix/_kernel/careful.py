@@ -144,8 +144,10 @@ def _orthogonalize(rows: Rows, units: Units, mean: Array, noise: Array) -> _Stat
         settled = xp.where(explained, found.skipped, resolved)
         done = settled[:BASELINE].all(0) & (explained[CONSTANT] == centered)
 
-        # No column may lean on an aliased one, and the last stays as it is.
+        # No column may lean on an aliased one, and the last stays as it is. One that did, as it
+        # may if this pass is the first to see the aliasing, must be made orthogonal again.
         aliased = explained & (index < p)
+        done = done & ~(aliased[None] & (vectors != identity))[:BASELINE].any((0, 1))
         vectors = xp.where(aliased[None] | (index[:, None] == q - 1), identity, vectors)
         explained = explained | ((index == q + CONSTANT) & ~settled)
         new = _State(vectors, left, explained, lengths, found.cross()[:p, BASELINE], done)
