@@ -38,7 +38,7 @@ def measure(call):
         start = time.perf_counter()
         loop.run("jax")
         first, fast = time.perf_counter() - start, _best(loop.run, ["jax"], 0.1)
-        yield slow, first - fast, fast, np.ceil(account.price / account.saved) - 1
+        yield slow, first - fast, fast, np.ceil(account.price / max(account.saved, 1e-9)) - 1
 
 
 def fit(X, y, **options):

@@ -32,8 +32,10 @@ def realistic(models, n, p, seed=0, dtype=np.float64):
 
 def seconds(function, *args, budget=0.3):
     """The best time of at least three calls, once hatrix has compiled all that it ever would."""
-    charge, ledger.Account.charge = ledger.Account.charge, lambda *_: True
+    charge = ledger.Account.charge
+    ledger.Account.charge = lambda own, tiles, models: charge(own, 1e9 * tiles, 1e9 * models)
     try:
+        jax.block_until_ready(function(*args))  # a small first call is always on NumPy
         return _best(function, args, budget)
     finally:
         ledger.Account.charge = charge

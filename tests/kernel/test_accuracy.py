@@ -1,7 +1,7 @@
 import jax
 import numpy as np
 import pytest
-from oracles import conditioned, exact_fit, realistic
+from oracles import close, conditioned, exact_fit, realistic
 from reference import digits, nist_limits, nist_names, nist_regression
 
 import hatrix as hx
@@ -166,3 +166,22 @@ def test_a_column_that_nearly_collinear_ones_explain_changes_nothing(layout):
     assert np.flatnonzero(fit.aliased).tolist() == [3]
     np.testing.assert_allclose(fit.coef[live], without.coef, rtol=1e-7)
     np.testing.assert_allclose(fit.stderr[live], without.stderr, rtol=1e-7)
+
+
+@pytest.mark.parametrize("p", [19, 41])
+def test_wide_batches_that_are_read_in_parts(p):
+    """With weights, R² near 1, a redundant dummy, no intercept and a NaN among the models."""
+    rng = np.random.default_rng(p)
+    X, y = realistic(p, (2_400_000 // (p * 601),), 601, p)
+    weights = rng.integers(0, 4, y.shape) / 2
+    y[1::9] += 1e5 * X[1::9, :, 3] / X[1::9, :, 3].std()
+    X[2::5, :, -3:] = np.eye(3)[rng.integers(0, 3, 601)]
+    X[3::7, :, 0], X[-1, weights[-1].argmax(), 5] = rng.normal(size=601), np.nan
+    fit = hx.ols(X, y, weights=weights)
+    assert fit.status[-1] == hx.Status.NON_FINITE
+    for i in [*range(12), len(X) - 3, len(X) - 2]:
+        keep = p - (i % 5 == 2 and i % 7 != 3)
+        A, root = X[i, :, :keep] / np.abs(X[i, :, :keep]).max(0), np.sqrt(weights[i])
+        coef, (rss,), *_ = np.linalg.lstsq(root[:, None] * A, root * y[i])
+        assert fit.rank[i] == keep
+        close([fit.predict(X)[i], fit.rss[i]], [A @ coef, rss], 1e-6, 1e-7)

@@ -130,7 +130,9 @@ class HostLoop:
         def metered() -> Any:
             found = self._on_numpy(0, size, meter := Meter())
             least = getattr(self.tile.function, "compiles_in", 0) or SOLVER * self.tile.lazy
-            ledger.assess(meter, size, sum(source.numbers for source in self.sources), least)
+            data = sum(source.numbers for source in self.sources if source.spec.real)
+            others = sum(source.numbers for source in self.sources) - data
+            ledger.assess(meter, size, data, others, least)
             return found
 
         def compute(i: int, _: int) -> Any:

@@ -22,8 +22,9 @@ Function = TypeVar("Function", bound=Callable)
 
 # Seconds, fitted to `bench/engines.py`. Operators are not counted, so these stand for them too.
 CALL = 4e-6  # what NumPy loses to compiled code in each counted call,
-ELEMENT = 1.4e-9  # and in each number that such a call makes or that a model reads
-LAUNCH = 3e-5  # what a compiled call loses to NumPy
+ELEMENT = 1.4e-9  # and in each number that such a call makes, or that a model reads of its data
+LAUNCH = 3e-5  # what a compiled call loses to NumPy,
+HANDED = 2e-10  # and each number of an earlier result that it is handed
 COMPILE = 0.07  # what compiling takes for any program,
 COMPILE_CALL = 4.5e-3  # and for each counted call,
 MOST_CALLS = 250  # of which those past this many are the repeats of a loop
@@ -102,10 +103,10 @@ class Account:
     price: float | None = None
     saved: float = 0.0
 
-    def assess(self, meter: Meter, models: int, inputs: int = 0, least: float = 0) -> None:
-        """From a tile of so many `models`, each of which read so many `inputs` of its own."""
+    def assess(self, meter: Meter, models: int, data: int, others: int, least: float) -> None:
+        """From a tile of `models`, each with so many numbers of users' `data`, and of `others`."""
         self.per_tile = max(CALL * meter.calls - LAUNCH, 0)
-        self.per_model = ELEMENT * (meter.elements / models + inputs)
+        self.per_model = ELEMENT * (meter.elements / models + data) - HANDED * others
         self.price = max(least, COMPILE + COMPILE_CALL * min(meter.calls, MOST_CALLS))
 
     def charge(self, tiles: int, models: int) -> bool:

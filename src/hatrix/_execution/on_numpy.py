@@ -9,9 +9,8 @@ import jax
 import numpy as np
 
 FUSES, UNROLLED = False, 0
-_CACHED = 1 << 19  # numbers in a buffer: few enough for the cache, and many for each call
 _SMALL = 500_000  # multiplications up to which OpenBLAS starts no threads to compete with ours
-_STRIP = 32
+_STRIP = 32  # columns
 
 
 def stop_gradient(values: Any) -> Any:
@@ -70,16 +69,17 @@ def einsum(subscripts: str, *operands: np.ndarray) -> np.ndarray:
 
 
 def _matmul(left: np.ndarray, right: np.ndarray) -> np.ndarray:
-    """A single product with one long side goes in small pieces, which takes half the time."""
+    """A product with a short side goes in small pieces, which takes half the time."""
     (count, m, k), n = left.shape, right.shape[-1]
-    rows = _SMALL // max(k * min(m, n), 1)
-    if count > 1 or not 32 <= rows < max(m, n):
+    rows = _SMALL // max(k * min(m, n), 1) // 8 * 8
+    if not 16 <= rows < max(m, n):
         return left @ right
     if m < n:
         return _matmul(right.mT, left.mT).mT
-    out, whole = np.empty((1, m, n), np.result_type(left, right)), m - m % rows
+    out, whole = np.empty((count, m, n), np.result_type(left, right)), m - m % rows
     right = np.ascontiguousarray(right)
-    np.matmul(left[0, :whole].reshape(-1, rows, k), right, out=out[0, :whole].reshape(-1, rows, n))
+    pieces, into = (a[:, :whole].reshape(count, -1, rows, a.shape[-1]) for a in (left, out))
+    np.matmul(pieces, right[:, None], out=into)
     np.matmul(left[:, whole:], right, out=out[:, whole:])
     return out
 
@@ -178,36 +178,32 @@ def cross_products(X: Any, y: Any, origin: Any, weights: Any) -> np.ndarray:
     """
     models, rows, p = X.shape
     runs = -(-rows // max(_SMALL // (min(_STRIP, p) * p), 64))
-    padded, step = rows + -rows % runs, min(models, max(1, _CACHED // (rows * p)))
-    strips = [slice(j, min(j + _STRIP, p)) for j in range(1, p, _STRIP)]
-    found, buffer = np.empty((models, p + 2, p + 2)), np.empty((step, padded, p))
-    others = np.ones((step, 2, padded))
-    buffer[:, rows:], others[..., rows:] = 0, 0
-    for start in range(0, models, step):
-        own = slice(start, start + step)
-        out, point = found[own], origin[own, None, :p]
-        A, B = buffer[: len(out)], others[: len(out)]
-        if p < 16:  # subtracting whole arrays is one loop, where broadcasting starts one a row
-            point = np.repeat(point, rows, 1)
-        np.subtract(X[own], point, out=A[:, :rows])
-        np.subtract(y[own], origin[own, p:], out=B[:, 0, :rows])
-        left, weighted = A, B
-        if weights is not None:
-            w = np.pad(weights[own], [(0, 0), (0, padded - rows)])
-            A[w == 0], B[:, 1] = 0, w != 0
-            np.copyto(B[:, 0], 0, where=w == 0)
-            if w.dtype != bool:
-                left, weighted = A * w[..., None], B * w[:, None]
-        np.vecdot(left[..., 0], A[..., 0], out=out[:, 0, 0])
-        np.matmul(weighted, A, out=out[:, p:, :p])
-        np.vecdot(weighted[:, :, None], B[:, None], out=out[:, p:, p:])
-        left, A = (a.reshape(len(out), runs, -1, p) for a in (left, A))
-        for strip in strips:
-            factors, part = (left[..., strip].mT, A[..., : strip.stop]), out[:, strip, : strip.stop]
-            if runs == 1:
-                np.matmul(*factors, out=part[:, None])
-            else:
-                np.matmul(*factors).sum(1, out=part)
+    padded, found = rows + -rows % runs, np.empty((models, p + 2, p + 2))
+    A, B = np.empty((models, padded, p)), np.ones((models, 2, padded))
+    A[:, rows:], B[..., rows:], point = 0, 0, origin[:, None, :p]
+    if p < 16:  # subtracting whole arrays is one loop, where broadcasting starts one for each row
+        point = np.repeat(point, rows, 1)
+        A = point if padded == rows else A
+    np.subtract(X, point, out=A[:, :rows])
+    np.subtract(y, origin[:, p:], out=B[:, 0, :rows])
+    left, weighted = A, B
+    if weights is not None:
+        w = weights if padded == rows else np.pad(weights, [(0, 0), (0, padded - rows)])
+        A[w == 0], B[:, 1] = 0, w != 0
+        np.copyto(B[:, 0], 0, where=w == 0)
+        if w.dtype != bool:
+            left, weighted = A * w[..., None], B * w[:, None]
+    np.vecdot(left[..., 0], A[..., 0], out=found[:, 0, 0])
+    np.matmul(weighted, A, out=found[:, p:, :p])
+    np.vecdot(weighted[:, :, None], B[:, None], out=found[:, p:, p:])
+    left, A = (a.reshape(models, runs, -1, p) for a in (left, A))
+    strips = [slice(max(j, 1), min(j + _STRIP, p)) for j in range(0, p, _STRIP)]
+    for strip in strips:
+        factors, part = (left[..., strip].mT, A[..., : strip.stop]), found[:, strip, : strip.stop]
+        if runs == 1:
+            np.matmul(*factors, out=part[:, None])
+        else:
+            np.matmul(*factors).sum(1, out=part)
     for strip in [*strips, slice(p, p + 2)]:
         found[:, : strip.start, strip] = found[:, strip, : strip.start].mT
     return found.transpose(1, 2, 0)

@@ -9,9 +9,7 @@ import numpy as np
 
 from hatrix._execution import Array, on_cpu, ops, xp
 from hatrix._kernel.columns import finite, symmetric
-from hatrix._kernel.rows import Block, DenseRows, Rows
-
-PAIR_BYTES = 64 << 20  # the most that the products of pairs of shared columns may take
+from hatrix._kernel.rows import Block, DenseRows, Rows, has_few_pairs
 
 
 class Totals(NamedTuple):
@@ -49,9 +47,9 @@ def totals(block: Block) -> Totals:
 
 
 def moments(block: Block, x_origin: Array, y_origin: Array) -> Moments:
-    _, rows, p = block.X.shape
+    p = block.X.shape[-1]
     shared = len(block.X) == x_origin.shape[1] == 1 < block.models
-    if shared and rows * p * p * 4 <= PAIR_BYTES:
+    if shared and has_few_pairs(block.X):
         method = _by_pairs
     else:
         # Past 5 columns there are several loops, and only a CPU's cache holds the rows for them.

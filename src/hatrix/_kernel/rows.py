@@ -1,5 +1,6 @@
 """How the kernel reads rows. Everything it needs from them is a sum or a maximum."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
@@ -8,6 +9,13 @@ import numpy as np
 
 from hatrix._execution import Array, ops, xp
 from hatrix._kernel.columns import trailing
+
+CACHED = 1 << 19  # numbers that NumPy reads at a time: few for the cache, but many for each call
+
+
+def has_few_pairs(X: Array) -> bool:
+    """Whether the products of all pairs of a design's columns take at most 64 MB."""
+    return X.shape[1] * X.shape[2] ** 2 * 4 <= 64 << 20
 
 
 class Block(NamedTuple):
@@ -125,10 +133,30 @@ class DenseRows:
 
     def sum(self, function: Callable, *parameters: Any) -> Any:
         block = self.read()
-        results = function(block, *parameters)
-        return jax.tree.map(lambda a: xp.broadcast_to(a, (*a.shape[:-1], block.models)), results)
+        step = max(1, CACHED // math.prod(block.X.shape[1:]))
+        # A shared design is copied for each model only where its pairs of columns are too many.
+        designs = len(block.X) if has_few_pairs(block.X) else block.models
+        if ops.FUSES or designs <= step + step // 2:
+            return _for_each_model(function, block, parameters)
+
+        def part(own: slice) -> Any:
+            rows = Block._make(a if a is None or len(a) == 1 else a[own] for a in block)
+            given = jax.tree.map(lambda a: a if a.shape[-1] == 1 else a[..., own], parameters)
+            return _for_each_model(function, rows, given)
+
+        parts = [part(slice(start, start + step)) for start in range(0, designs, step)]
+        return jax.tree.map(lambda *each: xp.concatenate(each, -1), *parts)
 
     max = sum
+
+
+def _for_each_model(function: Callable, block: Block, parameters: Any) -> Any:
+    models = block.models
+
+    def each(a: Array) -> Array:
+        return a if a.shape[-1] == models else xp.broadcast_to(a, (*a.shape[:-1], models))
+
+    return jax.tree.map(each, function(block, *parameters))
 
 
 class TallRows:
