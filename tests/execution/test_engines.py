@@ -111,7 +111,7 @@ def test_repeated_work_is_compiled_once_it_pays(own_choice):
     fit, calls = hx.ols(*realistic(2, (2000,), 10, 2)), 0
     with compilations() as found:
         while not found and calls < 10_000:
-            fit.predict(np.ones((1, 2)))
+            fit.contrast(np.ones((1, 2)))
             calls += 1
     assert 20 < calls < 10_000
 
@@ -119,14 +119,14 @@ def test_repeated_work_is_compiled_once_it_pays(own_choice):
 def test_a_large_job_is_compiled_at_once(own_choice):
     fit = hx.ols(*realistic(3, (), 10, 2))
     with compilations() as found:
-        fit.contrast(np.ones((1, 2)), np.zeros((4_000_000, 1)))
+        fit.contrast(np.ones((1, 2)), np.zeros((16_000_000, 1)))
     assert found
 
 
 def test_a_script_gives_the_same_bits_each_time(own_choice):
     script = (
         "import hashlib, numpy as np, hatrix as hx\n"
-        "fit = hx.ols(*(np.random.default_rng(0).normal(size=s) for s in [(9, 3), (9000, 9)]))\n"
+        "fit = hx.ols(*(np.random.default_rng(0).normal(size=s) for s in [(9, 3), (40_000, 9)]))\n"
         "found = [fit.contrast(np.eye(3)).pvalue.tobytes() for _ in range(150)]\n"
         "print(len(set(found)), hashlib.sha256(b''.join(found)).hexdigest())"
     )

@@ -130,9 +130,7 @@ class HostLoop:
         def metered() -> Any:
             found = self._on_numpy(0, size, meter := Meter())
             least = getattr(self.tile.function, "compiles_in", 0) or SOLVER * self.tile.lazy
-            data = sum(source.numbers for source in self.sources if source.spec.real)
-            others = sum(source.numbers for source in self.sources) - data
-            ledger.assess(meter, size, data, others, least)
+            ledger.assess(meter, size, [(s.spec, s.numbers) for s in self.sources], least)
             return found
 
         def compute(i: int, _: int) -> Any:

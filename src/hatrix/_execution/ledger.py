@@ -10,21 +10,23 @@ import dataclasses
 import functools
 import os
 import threading
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 
 from hatrix._execution.hardware import on_cpu
 from hatrix._execution.options import choice
+from hatrix._execution.sources import Spec
 
 Function = TypeVar("Function", bound=Callable)
 
 # Seconds, fitted to `bench/engines.py`. Operators are not counted, so these stand for them too.
 CALL = 4e-6  # what NumPy loses to compiled code in each counted call,
-ELEMENT = 1.4e-9  # and in each number that such a call makes, or that a model reads of its data
+ELEMENT = 1.4e-9  # in each number that such a call makes or that a model reads of its data,
+BYTE = 5e-10  # and in each genotype or entry of a mask
 LAUNCH = 3e-5  # what a compiled call loses to NumPy,
-HANDED = 2e-10  # and each number of an earlier result that it is handed
+HANDED = 2e-10  # and in each number of an earlier result that it is handed
 COMPILE = 0.07  # what compiling takes for any program,
 COMPILE_CALL = 4.5e-3  # and for each counted call,
 MOST_CALLS = 250  # of which those past this many are the repeats of a loop
@@ -103,10 +105,15 @@ class Account:
     price: float | None = None
     saved: float = 0.0
 
-    def assess(self, meter: Meter, models: int, data: int, others: int, least: float) -> None:
-        """From a tile of `models`, each with so many numbers of users' `data`, and of `others`."""
+    def assess(
+        self, meter: Meter, models: int, inputs: Sequence[tuple[Spec, int]], least: float
+    ) -> None:
+        """From a tile of so many `models`, each with so many numbers of each input."""
         self.per_tile = max(CALL * meter.calls - LAUNCH, 0)
-        self.per_model = ELEMENT * (meter.elements / models + data) - HANDED * others
+        self.per_model = ELEMENT * meter.elements / models + sum(
+            numbers * (ELEMENT if spec.real else BYTE if spec.dtype.itemsize == 1 else -HANDED)
+            for spec, numbers in inputs
+        )
         self.price = max(least, COMPILE + COMPILE_CALL * min(meter.calls, MOST_CALLS))
 
     def charge(self, tiles: int, models: int) -> bool:

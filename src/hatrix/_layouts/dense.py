@@ -117,10 +117,8 @@ def _for_numpy(X: Array) -> dict[str, Any]:
     if not (isinstance(X, np.ndarray) and X.flags.c_contiguous and n <= TALL):
         return {}
     models = min(max(32, (1 << 18) // (p * p)), (1 << 23) // (n * p) + 1)
-    return {
-        "on_numpy": p >= WIDE and n * p >= 8000 and X.size > 8 * n * p,
-        "at_least": models if p > 8 else 1,
-    }
+    faster = p >= WIDE and n * p >= 8000 and X.size > 8 * n * p
+    return {"on_numpy": faster, "at_least": models if p > 8 else 1}
 
 
 def _rows(read: Callable, omit: bool) -> Rows:
