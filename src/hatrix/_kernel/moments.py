@@ -5,6 +5,7 @@ The origin lies among the model's own rows, so large means cancel before anythin
 
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from hatrix._execution import Array, on_cpu, ops, xp
@@ -158,6 +159,8 @@ def _by_pairs(block: Block, x_origin: Array, y_origin: Array) -> tuple[Array, ..
     found = ops.einsum("mk,bm->kb", table, block.weighted(block.ones()))
     found = xp.broadcast_to(found, (len(found), block.models))
     y = response_moments(block, x_origin, block.kept(block.y - y_origin[:, None]))
+    if ops.FUSES and not on_cpu():  # or the squares join a later kernel, which reads y again
+        y = jax.lax.optimization_barrier(y)
     square = xp.where(found[-1] == 0, y.square, xp.nan)
     entries = xp.concatenate([found[: len(pairs)], y.cross, square[None]])
     sums = xp.concatenate([found[len(pairs) : -1], xp.broadcast_to(y.sum, square.shape)[None]])
