@@ -1,7 +1,5 @@
 """A large batch takes one pass, little scratch, and few kernels and round trips."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 import pytest
@@ -24,6 +22,14 @@ def test_the_counts_of_a_program_that_is_known():
     assert 8 <= found.launches <= 25
 
 
+def test_tall_responses_with_gaps_are_read_once_and_in_one_step():
+    shapes = ((10_000, 3), "float32"), ((2000, 10_000), "float32")
+    with jax.enable_x64(False):
+        compiled = compile_for("A100", lambda *a: hx.ols(*a, nan_policy="omit").stderr, *shapes)
+    found = figures(compiled)
+    assert found.passes <= 1.1 and found.launches <= 150
+
+
 def test_a_gradient_reads_the_rows_once_more():
     gradient = jax.grad(lambda X, y: hx.ols(X, y).stderr.sum(), (0, 1))
     with jax.enable_x64(False):
@@ -36,9 +42,8 @@ def test_a_gradient_reads_the_rows_once_more():
     [
         (hx.ols, [(10**6, 100, 5), (10**6, 100)], 1.3),
         (lambda *rows: hx.ols_groups(*rows, 10**6), [(4 * 10**7, 5), *[(4 * 10**7,)] * 2], 1.1),
-        (functools.partial(hx.ols, nan_policy="omit"), [(200, 3), (2 * 10**6, 200)], 1.2),
     ],
-    ids=["own designs", "groups", "gaps"],
+    ids=["own designs", "groups"],
 )
 def test_a_million_models(function, shapes, passes):
     arguments = zip(shapes, ["float32", "float32", "int32"], strict=False)

@@ -29,7 +29,7 @@ fori_loop: Callable[..., Any] = lax.fori_loop
 def over_columns(step: Callable, start: Any, columns: Any) -> Any:
     """`scan`, for a short step on small matrices. On a GPU, a loop doubles its kernels."""
     short = len(jax.tree.leaves(columns)[0]) <= 16
-    return lax.scan(step, start, columns, unroll=short and not on_cpu())
+    return lax.scan(step, start, columns, unroll=1 if on_cpu() else short or 5)
 
 
 def cond(
