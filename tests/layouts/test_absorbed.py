@@ -204,6 +204,9 @@ def test_each_exact_way_to_cr2(way, monkeypatch):
     fit = hx.ols(X, y, absorb=factors, **options)
     same(fit, hx.ols(with_dummies(X, factors), y, **options), rtol=1e-7)
     assert np.isnan(fit.stderr).tolist() == [[False, False, True]] * 2
+    options["weights"] = rng.uniform(size=(2, len(X))) < 0.85  # a mask, as gaps make
+    fit = hx.ols(X, y, absorb=factors, **options)
+    same(fit, hx.ols(with_dummies(X, factors), y, **options), rtol=1e-7)
 
 
 def test_gradients_of_cr2_across_clusters():

@@ -84,7 +84,7 @@ def _lanczos(
     """
 
     def dot(one: Array, two: Array) -> Array:
-        return clusters.sums(block.weighted(one * two))
+        return clusters.sums(block.weighted(block.kept(one * two)))
 
     def advance(v: Array, last: Array, beta: Array, pivot: Array, left: Array) -> tuple:
         image = times(v)
