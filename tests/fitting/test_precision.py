@@ -117,3 +117,15 @@ def test_a_fit_keeps_its_digits_on_the_way_out_of_jit_and_back_in():
         fit = jax.jit(hx.ols)(X, y)
         found = fit.predict(X), jax.jit(lambda fit: fit.predict(X))(fit)
     close(found, [hx.ols(*doubled(X, y)).predict(X.astype(float))] * 2, 1e-5, 1e-6)
+
+
+def test_a_robust_covariance_adds_its_gradient_to_that_of_the_fit():
+    def loss(y):
+        fit = hx.ols(X, y, cov="HC3")
+        return (fit.predict(X[::3]) ** 2).sum() + fit.tvalue.sum()
+
+    X, y = years(4)
+    found = in_single(jax.grad(loss), y)
+    X, y = doubled(X, y)
+    slopes = np.array([loss(y + h) - loss(y - h) for h in 1e-3 * np.eye(8, 200)]) / 2e-3
+    close(found[:8], slopes, 1e-3, 1e-4 * np.abs(slopes).max())

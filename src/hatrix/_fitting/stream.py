@@ -12,7 +12,7 @@ import numpy as np
 from hatrix._execution import Operand, is_traced, namespace, prepare, progress_bar
 from hatrix._fitting.fit import Fit, Ginv, is_min_norm
 from hatrix._fitting.ols import ols
-from hatrix._inference.batch import operand_of
+from hatrix._inference.batch import operand_of, with_twins
 from hatrix._inference.estimate import Estimate
 from hatrix._kernel import Digest, solve_digest
 from hatrix._layouts import DigestTree, NanPolicy, Problem, RowBuffer, read_problem
@@ -35,7 +35,7 @@ class PartialFit:
         """The fit of the rows so far."""
         is_min_norm(ginv)
         digest = Operand(self._digest, self._digest.nobs.ndim, self._dtype)
-        return Fit(Estimate(prepare(solve_digest, digest).value), self._dtype, ginv)
+        return with_twins(Fit(Estimate(prepare(solve_digest, digest).value), self._dtype, ginv))
 
 
 def ols_stream(

@@ -17,6 +17,7 @@ from hatrix._execution import (
     either,
     execute,
     index_batch,
+    is_traced,
     namespace,
     static,
     twinned,
@@ -72,8 +73,7 @@ def precision_of_fit(fit: Estimates) -> np.dtype:
     return fit._dtype if namespace(fit) is np else jax.dtypes.canonicalize_dtype(fit._dtype)
 
 
-def with_twins(fit: AnyFit) -> AnyFit:
-    """The fit, ready to have the gradients from several of its statistics added."""
+def _twinned(tree: Any) -> tuple[Any, dict[str, Any]]:
     twins = {}
 
     def keep(path: Any, leaf: Any) -> Any:
@@ -81,18 +81,32 @@ def with_twins(fit: AnyFit) -> AnyFit:
             leaf, twins[name] = twinned(leaf)
         return leaf
 
+    return jax.tree.map_with_path(keep, tree), twins
+
+
+def _one_use(tree: Any, twins: dict[str, Any]) -> Any:
+    def use(path: Any, leaf: Any) -> Any:
+        return either(leaf, twins.get(jax.tree_util.keystr(path)))
+
+    return jax.tree.map_with_path(use, tree) if twins else tree
+
+
+def with_twins(fit: AnyFit) -> AnyFit:
+    """The fit, ready to have the gradients from several of its statistics added."""
     if fit._dtype != np.float32 or namespace(fit) is np:
         return fit
-    estimate = jax.tree.map_with_path(keep, fit._estimate)
+    estimate, twins = _twinned(fit._estimate)
     return dataclasses.replace(fit, _estimate=estimate, _twins=twins)
 
 
-def operand_of(fit: Estimates) -> Operand:
-    def use(path: Any, leaf: Any) -> Any:
-        return either(leaf, fit._twins.get(jax.tree_util.keystr(path)))
+def for_two_uses(solved: Operand) -> tuple[Operand, Operand]:
+    """The same solutions twice, ready to have the gradients from both added."""
+    kept = _twinned(solved) if is_traced(solved) else (solved, {})
+    return _one_use(*kept), _one_use(*kept)
 
-    estimate = jax.tree.map_with_path(use, fit._estimate) if fit._twins else fit._estimate
-    return Operand(estimate, len(fit.shape), fit._dtype)
+
+def operand_of(fit: Estimates) -> Operand:
+    return Operand(_one_use(fit._estimate, fit._twins), len(fit.shape), fit._dtype)
 
 
 def apply(fit: Estimates, statistic: Callable, *operands: Operand, **options: Any) -> Any:

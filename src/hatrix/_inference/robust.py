@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 import numpy as np
 
 from hatrix._execution import ABSENT, ArrayLike, Operand, batch_shape, choice, count, namespace
+from hatrix._inference.batch import for_two_uses
 from hatrix._inference.clusters import clustered, cr2, cr2_sampling
 from hatrix._inference.estimate import Estimate
 from hatrix._inference.rows import prepare_on_rows
@@ -88,9 +89,10 @@ def estimate_with(
     """
     if robust.kind == "classical":
         return Estimate(solved.value)
+    solved, kept = for_two_uses(solved)
     if robust.kind == "CR2":
         covariance, status = _small_sample(solved, problem, clusters[0], absorbed, alike)
-        return Estimate(solved.value._replace(status=status), covariance)
+        return Estimate(kept.value._replace(status=status), covariance)
     if robust.kind == "cluster":
         codes, sizes = [f.codes for f in clusters], tuple(f[1:] for f in clusters)
         found = prepare_on_rows(clustered, solved, problem, absorbed, *codes, sizes=sizes)
@@ -103,7 +105,7 @@ def estimate_with(
         if once and np.any(found.value[1] < 0):
             found = prepare_on_rows(heteroskedastic, *operands, kind=robust.kind)
     covariance, status = found.value
-    return Estimate(solved.value._replace(status=status), covariance)
+    return Estimate(kept.value._replace(status=status), covariance)
 
 
 def _small_sample(
