@@ -1,3 +1,4 @@
+import gc
 import os
 
 import jax
@@ -6,7 +7,7 @@ import jax
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_enable_x64", True)
 os.environ.setdefault("MPLBACKEND", "Agg")
-# Optimising takes half of the compiler's time. CI also runs the suite with XLA_FLAGS empty.
+# Optimising takes half of the compiler's time. CI also tests accuracy with XLA_FLAGS empty.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 
 
@@ -14,3 +15,6 @@ def pytest_configure(config):
     """Most of the suite's time is compilation, so workers and later runs share the results."""
     jax.config.update("jax_compilation_cache_dir", str(config.rootpath / ".jax_cache"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+    # Tracing makes millions of objects, and notes where each step was written: a tenth of the time.
+    gc.set_threshold(100_000, 50, 100)
+    jax.config.update("jax_include_full_tracebacks_in_locations", False)
