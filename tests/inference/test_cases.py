@@ -1,3 +1,5 @@
+import tracemalloc
+
 import jax
 import numpy as np
 import pytest
@@ -127,3 +129,16 @@ def test_anova_has_the_gradient_of_nested_fits_in_every_column():
     steps = 1e-6 * np.eye(36).reshape(36, 12, 3)
     slopes = [(nested(X + h) - nested(X - h)) / 2e-6 for h in steps]
     close(jax.jit(jax.grad(fvalue))(X).ravel(), np.array(slopes), 1e-5, 1e-7)
+
+
+def test_one_aliased_column_does_not_cost_every_term_a_factor_of_its_own(monkeypatch):
+    monkeypatch.setenv("HATRIX_ENGINE", "numpy")
+    X, y = np.split(np.random.default_rng(0).normal(size=(150, 101)), [100], 1)
+    X[:, 5] = X[:, 3] + X[:, 4]
+    fit = hx.ols(X, y[:, 0])
+    tracemalloc.start()
+    table = hx.anova(fit, {j: [j] for j in range(100)})
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 8 * 100**3
+    close(table.fvalue, np.where(fit.estimable, fit.tvalue**2, np.nan))

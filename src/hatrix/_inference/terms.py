@@ -126,25 +126,47 @@ def _leading(solution: Solution, pairs: list[Pair], width: int) -> Array:
     return _rows_of(units, pairs, width)
 
 
+def _places(pairs: list[Pair], width: int, p: int) -> tuple[np.ndarray, np.ndarray]:
+    """The columns of each base and then its term, and where among those the term stands."""
+    size = max(len(base) + len(term) for base, term in pairs)
+    orders = _padded([base + term for base, term in pairs], size, p)
+    rows = _padded([range(len(base), len(base) + len(term)) for base, term in pairs], width, size)
+    return orders, rows
+
+
+def _gram_schmidt(solution: Solution, orders: Array, rows: Array, reach: int) -> Array:
+    added = xp.pad(added_bases(solution, orders, reach), ((0, 0), (0, 0), (0, 1), (0, 0)))
+    return added[:, np.arange(len(orders))[:, None], rows]
+
+
 def _added(solution: Solution, pairs: list[Pair], width: int) -> Array:
     """By Gram–Schmidt on each base and then its term."""
-    size = max(len(base) + len(term) for base, term in pairs)
-    orders = _padded([base + term for base, term in pairs], size, solution.aliased.shape[1])
-    added = xp.pad(added_bases(solution, orders), ((0, 0), (0, 0), (0, 1), (0, 0)))
-    rows = _padded([range(len(base), len(base) + len(term)) for base, term in pairs], width, size)
-    return added[:, np.arange(len(pairs))[:, None], rows]
+    reach = max(max(base + term) for base, term in pairs) + 1
+    return _gram_schmidt(solution, *_places(pairs, width, solution.aliased.shape[1]), reach)
 
 
 def _added_last(solution: Solution, pairs: list[Pair], width: int) -> Array:
-    """At full rank, a term's rows of the inverse factor are orthogonal to all other columns.
+    """A term's rows of the inverse factor are orthogonal to all other columns, if it is estimable.
 
-    That spares each term the p³ steps of Gram–Schmidt on the rest.
+    That spares each term that no null vector involves the p³ steps of Gram–Schmidt on the rest.
     """
-    return ops.cond(
-        solution.aliased.any(),
-        lambda: _added(solution, pairs, width),
-        lambda: orthonormalize(_rows_of(solution.inverse, pairs, width))[0],
-    )
+    p = solution.aliased.shape[1]
+    plain = orthonormalize(_rows_of(solution.live_inverse, pairs, width))[0]
+
+    def one(_: None, item: tuple[Array, ...]) -> tuple[None, Array]:
+        order, rows, involved, found = item
+        return None, ops.cond(
+            involved,
+            lambda: _gram_schmidt(solution, order[None], rows[None], p)[:, 0],
+            lambda: found,
+        )
+
+    def each() -> Array:
+        involved = xp.any(_rows_of(solution.null_vectors, pairs, width) != 0, (0, 2, 3))
+        items = *_places(pairs, width, p), involved, plain.swapaxes(0, 1)
+        return ops.scan(one, None, items)[1].swapaxes(0, 1)
+
+    return ops.cond(solution.aliased.any(), each, lambda: plain)
 
 
 def effects_along(estimate: Estimate, bases: Array) -> Array:

@@ -2,8 +2,6 @@
 
 import functools
 
-import numpy as np
-
 from hatrix._execution import Array, ops, xp
 from hatrix._kernel.columns import column_products, diagonal, row_products, total
 from hatrix._kernel.eliminate import eliminate
@@ -49,12 +47,13 @@ def orthonormalize(vectors: Array, noise: Array | None = None) -> tuple[Array, A
     return basis[..., :p], xp.moveaxis(lengths, 0, -1)
 
 
-def added_bases(solution: Solution, orders: np.ndarray) -> Array:
+def added_bases(solution: Solution, orders: Array, reach: int) -> Array:
     """`(b, t, k, p)`: what each column of X adds to those before it, in each of `orders (t, k)`.
 
     A row is a unit vector in the basis Q, or 0. Column p stands for zeros, which pad an order. The
     rank is not decided again: live columns are independent in any order, and only a combination
     that holds an aliased column can vanish, within the rounding for which that was aliased.
+    The factor is triangular, so columns before `reach`, as all must be, need only so many entries.
     """
     columns = triangular_factor(solution).swapaxes(1, 2)
     pivots = xp.abs(xp.diagonal(solution.inverse, axis1=1, axis2=2))  # 1 / the length of its terms
@@ -62,7 +61,6 @@ def added_bases(solution: Solution, orders: np.ndarray) -> Array:
     noise = noise + solution.aliased.any(-1, keepdims=True) * rank_tolerance() / 4 * length(columns)
     columns, noise = xp.pad(columns, ((0, 0), (0, 1), (0, 0))), xp.pad(noise, ((0, 0), (0, 1)))
     p = columns.shape[-1]
-    reach = orders[orders < p].max() + 1  # the factor is triangular, so the rest is 0
     basis = orthonormalize(columns[..., :reach][:, orders], noise[:, orders])[0]
     return xp.pad(basis, ((0, 0), (0, 0), (0, 0), (0, p - reach)))
 
