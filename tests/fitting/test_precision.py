@@ -129,3 +129,14 @@ def test_a_robust_covariance_adds_its_gradient_to_that_of_the_fit():
     X, y = doubled(X, y)
     slopes = np.array([loss(y + h) - loss(y - h) for h in 1e-3 * np.eye(8, 200)]) / 2e-3
     close(found[:8], slopes, 1e-3, 1e-4 * np.abs(slopes).max())
+
+
+def test_a_gradient_of_a_gradient():
+    def loss(y):
+        fit = hx.ols(X, y)
+        return (fit.predict(X[:50]) ** 2).sum() + (fit.predict(X[50:]) ** 2).sum()
+
+    X, y = years(10)
+    found = in_single(jax.grad(lambda at: jax.grad(loss)(at) @ y), y)
+    X, y = doubled(X, y)
+    close(found, 2 * hx.ols(X, y).predict(X), 1e-5, 1e-5)

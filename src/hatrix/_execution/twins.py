@@ -48,11 +48,11 @@ class _Sum(Step):
 def _spread(cotangent: jax.Array) -> list[jax.Array]:
     slots: list[Any] = [0] * 4
     for part in (cotangent.real, cotangent.imag):
-        top = jnp.frexp(lax.stop_gradient(part))[1] // 16
+        top = jnp.frexp(part)[1] // 16
         for below in range(3):  # 24 bits reach over no more than three of them
             k = top - below
             unit = jnp.ldexp(np.float32(1), jnp.maximum(16 * k, -126))
-            whole = lax.stop_gradient(jnp.where(jnp.isfinite(part), jnp.rint(part / unit), 0))
+            whole = jnp.where(jnp.isfinite(part), jnp.rint(part / unit), 0)
             bits = part if below == 2 else whole * unit
             slots = [slot + jnp.where(k % 4 == i, bits, 0) for i, slot in enumerate(slots)]
             part = part - bits
@@ -66,7 +66,7 @@ def _other_count(*arrays: Any) -> list[Any]:
 
 def _transpose(cotangents: Sequence[Any], *_: Any) -> list[Any]:
     given = [ad.instantiate_zeros(cotangent) for cotangent in cotangents]
-    return call(_Sum(), *given) if len(given) == 2 else _spread(*given)
+    return call(_Sum(), *given) if len(given) == 2 else spreads.bind(*given)
 
 
 def _mapped(arrays: Sequence[Any], axes: Sequence[Any]) -> tuple[list[Any], list[Any]]:
@@ -81,3 +81,13 @@ copies.def_abstract_eval(_other_count)
 mlir.register_lowering(copies, lambda _, *arrays: _other_count(*arrays))
 batching.primitive_batchers[copies] = _mapped
 ad.deflinear2(copies, _transpose)
+
+# A primitive too, as JAX would take the halves of a pair for separate numbers in a second reverse
+# pass. The two results are only ever added, so either one's cotangent is that of the whole.
+spreads = Primitive("hatrix_spread")
+spreads.multiple_results = True
+spreads.def_impl(_spread)
+spreads.def_abstract_eval(_other_count)
+mlir.register_lowering(spreads, mlir.lower_fun(_spread))
+batching.primitive_batchers[spreads] = lambda arrays, axes: (spreads.bind(*arrays), [*axes] * 2)
+ad.deflinear2(spreads, lambda cotangents, _: cotangents[:1])
