@@ -152,11 +152,19 @@ def _limit(nbytes: int, resident: Sequence[Operand] = ()) -> int:
     return max(1, tile_bytes(held) // max(nbytes, 64))
 
 
-def _run(tile: Tile, operands: Sequence[Operand], nbytes: int, stored: np.dtype, *how: Any) -> Any:
+def _run(
+    tile: Tile,
+    operands: Sequence[Operand],
+    nbytes: int,
+    stored: np.dtype,
+    engine: str | None = None,
+    at_least: int = 1,
+) -> Any:
     batch = batch_shape(operands)
     aligned = [operand.aligned(len(batch)) for operand in operands]
     if not is_traced(operands):
-        return _unflatten(HostLoop(tile, aligned, batch, _limit(nbytes), stored).run(*how), batch)
+        loop = HostLoop(tile, aligned, batch, _limit(nbytes), stored)
+        return _unflatten(loop.run(engine, at_least), batch)
     aligned = [operand.on_device() for operand in aligned]
     results = map_tiles(tile, aligned, batch, _limit(nbytes, aligned), stored)
     nbytes = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(results))
