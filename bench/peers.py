@@ -44,7 +44,7 @@ def numpy_shared(X, Y):
 
 @jax.vmap
 def cholesky(X, y):
-    """One solve gives both. On JAX 0.10, two that XLA runs side by side can hang."""
+    """One solve gives both."""
     n, p = X.shape
     with jax.default_matmul_precision("highest"):
         right = jnp.column_stack([jnp.eye(p, dtype=X.dtype), X.T @ y])

@@ -2,10 +2,12 @@ import gc
 import os
 
 import jax
+import pytest
 
 # Four CPU devices to shard over. They cost nothing where a test does not use them.
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_enable_x64", True)
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # workers share any GPU
 os.environ.setdefault("MPLBACKEND", "Agg")
 # Optimising takes half of the compiler's time. CI also tests accuracy with XLA_FLAGS empty.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
@@ -18,3 +20,12 @@ def pytest_configure(config):
     # Tracing makes millions of objects, and notes where each step was written: a tenth of the time.
     gc.set_threshold(100_000, 50, 100)
     jax.config.update("jax_include_full_tracebacks_in_locations", False)
+
+
+@pytest.fixture
+def on_a_cpu(monkeypatch):
+    """For tests of what hatrix does on a CPU, on a machine that has a GPU too."""
+    monkeypatch.setenv("JAX_PLATFORMS", "cpu")  # for the processes that a test starts
+    jax.config.update("jax_default_device", "cpu")
+    yield
+    jax.config.update("jax_default_device", None)

@@ -28,7 +28,7 @@ def compilations():
 
 
 @pytest.fixture
-def own_choice(monkeypatch):
+def own_choice(monkeypatch, on_a_cpu):
     monkeypatch.delenv("HATRIX_ENGINE", raising=False)
     ledger.account.cache_clear()
 

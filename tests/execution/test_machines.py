@@ -15,7 +15,7 @@ import hatrix as hx
 EXAMPLE = Path(__file__).parents[2] / "examples" / "several_machines.py"
 
 
-def test_two_processes_get_the_answer_of_one(tmp_path):
+def test_two_processes_get_the_answer_of_one(tmp_path, on_a_cpu):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"

@@ -11,7 +11,7 @@ from oracles import close, realistic
 
 import hatrix as hx
 
-pytestmark = pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
+pytestmark = pytest.mark.usefixtures("on_a_cpu")
 
 B, N, COLUMNS = 16, 400, 3
 X, Y = realistic(0, (B,), N, COLUMNS)
@@ -37,7 +37,7 @@ def expected():
 
 
 def place(kind, spec, *arrays):
-    mesh = jax.make_mesh((4,), ("d",), (kind,))
+    mesh = jax.make_mesh((4,), ("d",), (kind,), devices=jax.devices("cpu"))
     return mesh, [jax.device_put(a, NamedSharding(mesh, spec)) for a in arrays]
 
 
@@ -107,5 +107,5 @@ def test_numpy_batches_use_every_device(monkeypatch):
     monkeypatch.setattr(drivers, "tile_bytes", lambda _: 30_000)
     monkeypatch.setattr(host, "_compile", lambda *a: used.add(a[-1]) or compile(*a))
     values = hx.loglik(jnp.zeros(3), 1.0, X[:13], Y[:13])
-    assert used == set(jax.local_devices())
+    assert used == set(jax.devices("cpu"))
     close(values, -(N * np.log(2 * np.pi) + (Y[:13] ** 2).sum(-1)) / 2)

@@ -17,7 +17,7 @@ from hatrix._simulation import pieces, program, tasks
 
 
 @pytest.fixture(autouse=True)
-def free_choice(monkeypatch):
+def free_choice(monkeypatch, on_a_cpu):
     monkeypatch.delenv("HATRIX_ENGINE", raising=False)
     ledger.account.cache_clear()
 

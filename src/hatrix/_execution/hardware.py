@@ -64,12 +64,8 @@ def device_memory() -> float:
 
 def tile_options(models: int) -> dict[str, Any]:
     """Compiler options for a tile that has a thread of its own."""
-    options: dict[str, Any] = {}
-    if models > 1:  # XLA would split each small loop over the cores, which costs a third more
-        options["xla_disable_hlo_passes"] = "cpu-parallel-task-assigner"
-    if models <= 256 and jax.__version_info__ < (0, 11):  # half the compile time, and as fast
-        options["xla_cpu_use_fusion_emitters"] = False
-    return options
+    # XLA would split each small loop over the cores, which costs a third more.
+    return {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"} if models > 1 else {}
 
 
 @functools.cache

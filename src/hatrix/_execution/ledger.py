@@ -11,15 +11,13 @@ import functools
 import os
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from hatrix._execution.hardware import on_cpu
 from hatrix._execution.options import choice
 from hatrix._execution.sources import Spec
-
-Function = TypeVar("Function", bound=Callable)
 
 # Seconds, fitted to `bench/engines.py`. Operators are not counted, so these stand for them too.
 CALL = 4e-6  # what NumPy loses to compiled code in each counted call,
@@ -58,13 +56,13 @@ def held_to_numpy(arrays: Any = np) -> Iterator[None]:
         held.arrays = earlier
 
 
-def needs_autodiff(function: Function) -> Function:
+def needs_autodiff[Function: Callable](function: Function) -> Function:
     """Mark a tile function that only the JAX engine can run."""
     function.needs_autodiff = True  # type: ignore[attr-defined]
     return function
 
 
-def compiles_in(seconds: float) -> Callable[[Function], Function]:
+def compiles_in[Function: Callable](seconds: float) -> Callable[[Function], Function]:
     """Mark a tile function that takes another time to compile than its calls would suggest."""
 
     def mark(function: Function) -> Function:

@@ -52,8 +52,8 @@ def einsum(subscripts: str, *operands: Array) -> Array:
 def once(values: Array) -> Array:
     """The same values, computed once and not again for each element that uses them.
 
-    XLA copies any chain of cheap operations into all its consumers, but stops at a division. JAX
-    0.10 removes `optimization_barrier` before that is decided. Integers must be below 2**24.
+    XLA copies any chain of cheap operations into all its consumers, but stops at a division.
+    Integers must be below 2**24.
     """
     if jnp.issubdtype(values.dtype, jnp.floating):
         return values / jnp.where(jnp.isnan(values), 2, 1).astype(values.dtype)

@@ -4,14 +4,12 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator
-from typing import Any, ClassVar, Generic, Self, TypeVar, dataclass_transform, overload
+from typing import Any, ClassVar, Self, dataclass_transform, overload
 
 import jax
 import numpy as np
 
 from hatrix._execution.arrays import Array, is_traced, namespace
-
-Value = TypeVar("Value")
 
 
 def static(**options: Any) -> Any:
@@ -72,7 +70,7 @@ class Result(Tree):
         return True
 
 
-class lazy(Generic[Value]):
+class lazy[Value]:
     """A property that is computed once. A NumPy value is read-only, as it is handed out again."""
 
     def __init__(self, compute: Callable[[Any], Value]) -> None:

@@ -3,16 +3,13 @@
 import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
-
-Item = TypeVar("Item")
 
 thread_pool = ThreadPoolExecutor(
     1024, thread_name_prefix="hatrix"
 )  # starts threads as it needs them
 
 
-def for_each(work: Callable[[Item, int], None], items: Iterable[Item], workers: int) -> None:
+def for_each[Item](work: Callable[[Item, int], None], items: Iterable[Item], workers: int) -> None:
     """Call `work(item, worker)` on every item. An error or Ctrl-C stops all after their item."""
     queue, lock, stop = iter(items), threading.Lock(), threading.Event()
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, ClassVar, Self, TypeVar
+from typing import Any, ClassVar, Self
 
 import jax
 import numpy as np
@@ -59,9 +59,6 @@ class Estimates(Result):
         return self._estimate.solution.coef.shape[-1]
 
 
-AnyFit = TypeVar("AnyFit", bound=Estimates)
-
-
 def require_fit(fit: Any, name: str = "fit") -> Estimates:
     if not isinstance(fit, Estimates):
         raise TypeError(f"{name} must be a Fit, as hx.ols returns, but got {type(fit).__name__}.")
@@ -91,7 +88,7 @@ def _one_use(tree: Any, twins: dict[str, Any]) -> Any:
     return jax.tree.map_with_path(use, tree) if twins else tree
 
 
-def with_twins(fit: AnyFit) -> AnyFit:
+def with_twins[AnyFit: Estimates](fit: AnyFit) -> AnyFit:
     """The fit, ready to have the gradients from several of its statistics added."""
     if fit._dtype != np.float32 or namespace(fit) is np:
         return fit

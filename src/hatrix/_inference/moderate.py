@@ -7,7 +7,7 @@ With a trend, that mean is a natural cubic spline in a covariate (Law, Chen, Shi
 """
 
 import dataclasses
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 from hatrix._distributions import polygamma
 from hatrix._execution import (
@@ -31,8 +31,6 @@ from hatrix._inference.estimate import Estimate, GivenVariance
 from hatrix._inference.numerics import only, positive
 from hatrix._kernel import Solution, finite
 from hatrix._layouts import Problem, solve
-
-AnyFit = TypeVar("AnyFit", bound=Estimates)
 
 
 class Moderated(Result):
@@ -76,7 +74,7 @@ def moderate(
     return Moderated(*tests, *(rounded(a, prior.dtype)[()] for a in prior.value[:2]))
 
 
-def with_moderated_variance(
+def with_moderated_variance[AnyFit: Estimates](
     fit: AnyFit, trend: ArrayLike | None = None, apart: int = 0
 ) -> tuple[AnyFit, Operand]:
     """The fit with every test and interval moderated, and its prior.

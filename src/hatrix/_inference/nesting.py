@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from hatrix._execution import ABSENT, Array, Operand, data, execute, in_host_memory, is_traced
-from hatrix._inference.batch import AnyFit, Estimates
+from hatrix._inference.batch import Estimates
 from hatrix._inference.estimate import Estimate
 from hatrix._kernel import Solution, rank_tolerance, read_block
 from hatrix._layouts import Problem, solve
@@ -27,7 +27,7 @@ def _rows(n: int) -> np.ndarray:
     return np.arange(min(n, 1024)) * stride % n
 
 
-def with_glimpse(fit: AnyFit, problem: Problem) -> AnyFit:
+def with_glimpse[AnyFit: Estimates](fit: AnyFit, problem: Problem) -> AnyFit:
     """The fit, with some rows of its design and of what decides whether they are in use."""
     parts = problem.rows if problem.omit else (problem.X, ABSENT, problem.weights, ABSENT)
     arrays, (n, p) = [part.value for part in parts if part.value is not None], problem.shape

@@ -4,7 +4,7 @@ import functools
 import itertools
 import operator
 from collections.abc import Iterable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -15,10 +15,8 @@ from hatrix._simulation.means import Mean, MeanDict, Means, means
 from hatrix._simulation.performance import Performance, from_tallies
 from hatrix._simulation.traces import digest
 
-Result = TypeVar("Result")
 
-
-def merge_studies(parts: Iterable[Result]) -> Result:
+def merge_studies[Result](parts: Iterable[Result]) -> Result:
     """Join what `simulate` gave for separate ranges of replicates, or for separate seeds.
 
     Stacked results are joined in the order given. Reduced results are refused if they have
