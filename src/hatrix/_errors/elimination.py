@@ -282,7 +282,7 @@ class _Eliminated(Summary):
 
         covariances = [product(factor, factor.mT) for factor in self._factors(theta)]
         between = sum(xp.sum(a * b, (1, 2)) for a, b in zip(covariances, self.typical, strict=True))
-        given, B = np.argsort(self.order), self.bases
+        given, B = np.argsort(self.order).tolist(), self.bases
         scaled = (
             sigma2[:, None, None] * product(B[t].mT, product(covariances[t], B[t])) for t in given
         )

@@ -79,9 +79,9 @@ def without_idle_omit(problem: Problem) -> Problem:
 def _with_gaps(problem: Problem, values: Array, name: str, nan_policy: NanPolicy) -> Problem:
     """A value that is not finite goes into the offset, where `nan_policy` will find it."""
     if not is_traced(values):
-        if np.isfinite(values).all():
+        if np.isfinite(np.asarray(values)).all():
             return problem
-        if nan_policy == "raise" and np.isnan(values).any():
+        if nan_policy == "raise" and np.isnan(np.asarray(values)).any():
             raise ValueError(f'{name} holds NaN. Pass nan_policy="omit" to drop those rows.')
     return problem._replace(offset=prepare(_spoil, data(values, 2, problem.dtype), problem.offset))
 

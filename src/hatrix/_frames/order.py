@@ -22,7 +22,7 @@ def order_in_time(table: Table, time: str, groups: Groups | None) -> tuple[np.nd
     keys[lost] = keys.max(initial=0) + 1 + np.arange(np.count_nonzero(lost))
     if keys.max(initial=0) > 4 * len(keys):
         keys = encode(keys, "time")[1]
-    slots = examples(keys, keys.max(initial=0) + 1)  # a sort by counting
+    slots = examples(keys, int(keys.max(initial=0)) + 1)  # a sort by counting
     order = slots[slots >= 0]
     if len(order) < len(keys):
         row = np.argmax(slots[keys] != np.arange(len(keys)))

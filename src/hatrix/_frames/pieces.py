@@ -30,9 +30,9 @@ def in_batches(
     ordered = np.append(ordered, -1)
     starts, left = np.cumsum(counts) - counts, np.argsort(-counts, kind="stable")
     while len(left):
-        places = np.arange(max(counts[left[0]], 1))
+        places = np.arange(max(int(counts[left[0]]), 1))
         fitting = np.cumsum(len(places) - 3 * np.maximum(counts[left], 1)) <= spare
-        members, left = np.split(left, [max(fitting.sum(), 1)])
+        members, left = np.split(left, [max(int(fitting.sum()), 1)])
         members = np.sort(members)
         found = ordered.take(starts[members, None] + places, mode="clip")
         yield members, np.where(places < counts[members, None], found, -1)
