@@ -4,6 +4,8 @@ import os
 import jax
 import pytest
 
+from hatrix._execution.hardware import keep_temporaries
+
 # Four CPU devices to shard over. They cost nothing where a test does not use them.
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_enable_x64", True)
@@ -17,6 +19,7 @@ def pytest_configure(config):
     """Most of the suite's time is compilation, so workers and later runs share the results."""
     jax.config.update("jax_compilation_cache_dir", str(config.rootpath / ".jax_cache"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+    keep_temporaries()  # or the first test to measure memory would count its untouched block
     # Tracing makes millions of objects, and notes where each step was written: a tenth of the time.
     gc.set_threshold(100_000, 50, 100)
     jax.config.update("jax_include_full_tracebacks_in_locations", False)

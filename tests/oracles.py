@@ -1,5 +1,8 @@
 """Data that looks real, and answers that do not come from hatrix."""
 
+import os
+from unittest import mock
+
 import jax
 import mpmath
 import numpy as np
@@ -7,6 +10,11 @@ import numpy as np
 BASE_X = np.column_stack([np.ones(6), np.arange(6.0)])
 BASE_Y = np.array([1.0, 3, 2, 5, 4, 7])
 DUMMIES = np.repeat(np.eye(2), 3, axis=0)
+
+
+def on_numpy():
+    """For the other side of a comparison. It then checks the engines too, and compiles nothing."""
+    return mock.patch.dict(os.environ, HATRIX_ENGINE="numpy")
 
 
 def realistic(seed, batch, n, p, rank=None):

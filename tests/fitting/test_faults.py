@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
-from oracles import BASE_X, BASE_Y, close, realistic
+from oracles import BASE_X, BASE_Y, close, on_numpy, realistic
 
 import hatrix as hx
 from hatrix._layouts import dense
@@ -147,8 +147,10 @@ def test_every_result_indexes_by_batch():
     for function in functions:
         whole = function(X, y)
         assert whole.shape == (4,) == (len(list(whole)),)
-        close(whole[2], function(X[2], y[2]), atol=1e-12)
-        close(whole[[3, 0]], function(X[[3, 0]], y[[3, 0]]), atol=1e-12)
+        with on_numpy():
+            one, two = function(X[2], y[2]), function(X[[3, 0]], y[[3, 0]])
+        close(whole[2], one, atol=1e-12)
+        close(whole[[3, 0]], two, atol=1e-12)
         for key in ([], range(0), range(2), pd.Series([True, False, True, True])):
             assert whole[key].shape == np.zeros(4)[key].shape
     moderated = hx.moderate(hx.ols(X, y))
@@ -195,7 +197,8 @@ def test_absorbed_effects_are_compared_as_their_dummies_are():
     X, y = realistic(5, (), 40, 3)
     firm, year, weights = np.arange(40) // 5, np.arange(40) % 5, 1.0 + np.arange(40) % 3
     dummies = np.column_stack([X, np.eye(8)[firm], np.eye(5)[year]])
-    written = [hx.ols(dummies[:, :p], y, weights=weights) for p in (3, 11, 16)]
+    with on_numpy():
+        written = [hx.ols(dummies[:, :p], y, weights=weights) for p in (3, 11, 16)]
     absorbed = [hx.ols(X, y, weights=weights, absorb=a) for a in (None, firm, [firm, year])]
     for i, j in [(0, 1), (2, 0), (1, 2)]:
         close(hx.compare(absorbed[i], absorbed[j]), hx.compare(written[i], written[j]), 1e-7)

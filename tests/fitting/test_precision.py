@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from oracles import close
+from oracles import close, on_numpy
 
 import hatrix as hx
 
@@ -74,9 +74,11 @@ def statistics(X, y):
 def test_years_and_their_squares_get_the_answer(span):
     X, y = years(span)
     assert hx.ols(X, y).status == 0
-    close(statistics(X, y), statistics(*doubled(X, y)), 1e-5, 1e-6)
+    with on_numpy():
+        expected = statistics(*doubled(X, y))
+    close(statistics(X, y), expected, 1e-5, 1e-6)
     with jax.enable_x64(False):
-        close(statistics(jnp.asarray(X), y), statistics(*doubled(X, y)), 1e-4, 1e-5)
+        close(statistics(jnp.asarray(X), y), expected, 1e-4, 1e-5)
 
 
 def test_gradients_with_years_and_their_squares():

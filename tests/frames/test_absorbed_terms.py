@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose as close
+from oracles import on_numpy
 from reference import errors_case
 
 import hatrix as hx
@@ -37,7 +38,8 @@ def test_absorbed_cr2_matches_club_sandwich():
 def test_tables_are_those_of_dummies(options):
     options = options | {"weights": "w", "offset": "o"}
     model = hx.lm("y + z ~ 0 + a * b + a:x | firm + year", panel(), **options)
-    dummies = hx.lm("y + z ~ firm + C(year) + a * b + a:x", panel(), **options)
+    with on_numpy():
+        dummies = hx.lm("y + z ~ firm + C(year) + a * b + a:x", panel(), **options)
     calls = [
         lambda m: m.coefficients().query("term in @model.names", local_dict={"model": model}),
         lambda m: m.contrast("a[T.q] - a[T.r] = 1"),
@@ -50,16 +52,21 @@ def test_tables_are_those_of_dummies(options):
     if "clusters" not in options:
         calls.append(lambda m: m.top_table("b[T.v]"))
     for call in calls:
-        close(*(call(m).select_dtypes("number") for m in (model, dummies)), 1e-7)
+        with on_numpy():
+            expected = call(dummies)
+        close(call(model).select_dtypes("number"), expected.select_dtypes("number"), 1e-7)
 
 
 def test_comparisons_are_those_of_dummies():
     data = panel().dropna()
     parts = {"x": "x", "x | firm": "x + firm", "x + a | firm^year": "x + a + firm:C(year)"}
     parts |= {"x + o | firm": "x + o + firm", "x | year": "x + C(year)"}
-    models = [[hx.lm(f"y ~ {text}", data) for text in pair] for pair in parts.items()]
-    for model, dummies in models:
-        pd.testing.assert_frame_equal(model.compare(models[1][0]), dummies.compare(models[1][1]))
+    models = [hx.lm(f"y ~ {text}", data) for text in parts]
+    with on_numpy():
+        dummies = [hx.lm(f"y ~ {text}", data) for text in parts.values()]
+        tables = [each.compare(dummies[1]) for each in dummies]
+    for model, expected in zip(models, tables, strict=True):
+        pd.testing.assert_frame_equal(model.compare(models[1]), expected)
 
 
 def test_what_needs_the_effects_is_refused():
@@ -92,7 +99,8 @@ def test_each_group_has_its_own_effects(options):
     tables = model.coefficients(), model.anova(), model.statistics(), model.diagnostics()
     assert tables[0].query("b in ['inf', 'none']").estimate.isna().all()
     for name in ("u", "large", "small 50"):
-        one = hx.lm(formula, data[data.b == name], **options)
-        alone = one.coefficients(), one.anova(), one.statistics(), one.diagnostics()
+        with on_numpy():
+            one = hx.lm(formula, data[data.b == name], **options)
+            alone = one.coefficients(), one.anova(), one.statistics(), one.diagnostics()
         for table, expected in zip(tables, alone, strict=True):
             close(*(a.select_dtypes("number") for a in (table[table.b == name], expected)), 1e-7)

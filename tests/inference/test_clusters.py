@@ -3,7 +3,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import reference
-from oracles import BASE_X, BASE_Y, close
+from oracles import BASE_X, BASE_Y, close, on_numpy
 
 import hatrix as hx
 
@@ -187,9 +187,11 @@ def test_windows_and_groups_equal_separate_fits(options, p):
     pairs = [(rolling[i], slice(i - 19, i + 1)) for i in (19, 30, 44)]
     pairs += [(expanding[25], slice(26)), (grouped[0], ~groups), (grouped[1], groups)]
     for fit, rows in pairs:
-        alone = hx.ols(X[rows], y[rows], **cut(options, rows))
         names = "stderr", "df", "pvalue", "f_pvalue", "status"
-        agree(*([getattr(a, name) for name in names] for a in (fit, alone)))
+        with on_numpy():
+            alone = hx.ols(X[rows], y[rows], **cut(options, rows))
+            expected = [getattr(alone, name) for name in names]
+        agree([getattr(fit, name) for name in names], expected)
         assert fit.num_clusters == alone.num_clusters
     assert np.isnan(rolling.stderr[:19]).all()
 

@@ -5,6 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import reference
+from oracles import on_numpy
 
 import hatrix as hx
 from hatrix._inference import absorbed as covariances
@@ -30,10 +31,14 @@ def with_dummies(X, factors):
 
 def same(fit, full, extra=(), rtol=1e-8):
     p = fit.num_columns
-    for name in ("coef", "stderr", "df", "pvalue", "aliased"):
-        np.testing.assert_allclose(getattr(fit, name), getattr(full, name)[..., -p:], rtol, 1e-13)
-    for name in ("nobs", "rank", "df_resid", "rss", "r2", "adj_r2", "aic", *extra):
-        np.testing.assert_allclose(getattr(fit, name), getattr(full, name), rtol)
+    each = "coef", "stderr", "df", "pvalue", "aliased"
+    whole = "nobs", "rank", "df_resid", "rss", "r2", "adj_r2", "aic", *extra
+    with on_numpy():
+        expected = {name: getattr(full, name) for name in each + whole}
+    for name in each:
+        np.testing.assert_allclose(getattr(fit, name), expected[name][..., -p:], rtol, 1e-13)
+    for name in whole:
+        np.testing.assert_allclose(getattr(fit, name), expected[name], rtol)
 
 
 @pytest.mark.parametrize("cov", [None, "HC1", "HC3", "HAC", "CR2"])
@@ -47,9 +52,10 @@ def test_the_dummy_regression(which, cov):
     rows = {"weights": rng.uniform(0.2, 3, N) * (firm != 7), "offset": X[:, 0] ** 2}
     for y, more in ((Y, {}), (Y + gaps, rows | {"nan_policy": "omit"})):
         fit = hx.ols(X, y, absorb=factors, **options, **more)
-        full = hx.ols(with_dummies(X, factors), y, **options, **more)
+        with on_numpy():
+            full = hx.ols(with_dummies(X, factors), y, **options, **more)
+            joint = full.f_test(np.eye(full.num_columns)[-2:])
         same(fit, full)
-        joint = full.f_test(np.eye(full.num_columns)[-2:])
         np.testing.assert_allclose(fit.f_pvalue, joint.pvalue, 1e-7)
         assert not fit.status.any()
 

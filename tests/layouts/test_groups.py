@@ -4,7 +4,16 @@ import jax
 import numpy as np
 import pandas as pd
 import pytest
-from oracles import BASE_X, BASE_Y, check_derivatives, close, exact_fit, realistic, same_fit
+from oracles import (
+    BASE_X,
+    BASE_Y,
+    check_derivatives,
+    close,
+    exact_fit,
+    on_numpy,
+    realistic,
+    same_fit,
+)
 from reference import digits
 
 import hatrix as hx
@@ -36,7 +45,8 @@ def test_groups_are_separate_fits(table, cov):
     for g in range(len(SIZES)) if cov == "classical" else [6]:
         own = groups == g
         for k in range(2):
-            alone = hx.ols(X[own], Y[k, own], weights=w[own], clusters=labels(own), **options)
+            with on_numpy():
+                alone = hx.ols(X[own], Y[k, own], weights=w[own], clusters=labels(own), **options)
             same_fit(fit[k, g], alone)
 
 

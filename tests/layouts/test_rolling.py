@@ -2,7 +2,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from oracles import BASE_X, BASE_Y, check_derivatives, close, exact_fit, realistic, same_fit
+from oracles import (
+    BASE_X,
+    BASE_Y,
+    check_derivatives,
+    close,
+    exact_fit,
+    on_numpy,
+    realistic,
+    same_fit,
+)
 from reference import digits
 
 import hatrix as hx
@@ -31,7 +40,9 @@ def test_windows_are_separate_fits(window, policy):
             continue
         own = slice(i + 1 - window if window else 0, i + 1)
         weights = w[own] if policy == "omit" else None
-        same_fit(fit[k, i], hx.ols(X[k, own], y[k, own], weights=weights, nan_policy=policy), 1e-8)
+        with on_numpy():
+            alone = hx.ols(X[k, own], y[k, own], weights=weights, nan_policy=policy)
+        same_fit(fit[k, i], alone, 1e-8)
 
 
 def test_many_stretches_side_by_side(monkeypatch):
