@@ -87,7 +87,8 @@ def under_jit():
             others = {"Cholesky by hand": seconds(hand, *arrays)}
             if large.WORK[work][0] is large.PLAIN:
                 others |= library_routines(*arrays)
-            report(f"{work}, {dtype}", seconds(ours, *arrays), others)
+            share = f", 1/{SHRINK} of it" * (SHRINK > 1)
+            report(f"{work}{share}, {dtype}", seconds(ours, *arrays), others)
 
 
 def simulation():
